@@ -18,6 +18,7 @@ pub struct Agent {
     pub version: String,
     pub isolation: String,
     pub enforces: Vec<&'static str>,
+    pub features: Vec<&'static str>,
     pub contained: bool,
     pub uncontained: Option<String>,
     pub one_principal_per_user: bool,
@@ -57,6 +58,9 @@ impl From<api::AgentView> for Agent {
             state,
             version: info.version,
             isolation,
+            features: allot_model::Features::from(info.features.unwrap_or_default())
+                .names()
+                .collect(),
             enforces: limits.into_iter().filter_map(|(name, on)| on.then_some(name)).collect(),
             contained: containment.contained,
             uncontained: (!containment.contained).then_some(why_not),

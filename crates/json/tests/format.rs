@@ -102,7 +102,7 @@ fn agents() {
     };
     let expected = r#"{"reset": true, "removed_ids": ["b"], "agents": [{"id": "a",
         "hostname": "n1", "state": "connected", "version": "", "isolation": "cgroups-v2",
-        "enforces": ["mem", "processes"], "contained": false, "uncontained": "off",
+        "features": [], "enforces": ["mem", "processes"], "contained": false, "uncontained": "off",
         "one_principal_per_user": false, "user_principals": {}, "attributes": {},
         "resources": SOME, NAMES, "capacity": CAPACITY, "executor_overhead": NONE,
         "measured_overhead": NONE, "set_aside": null, "warnings": [],

@@ -21,6 +21,7 @@ impl From<Event> for v1::SchedulerEvent {
         let event = match event {
             Event::Subscribed(subscribed) => Wire::Subscribed(v1::Subscribed {
                 framework_id: subscribed.framework.to_string(),
+                features: crate::write_features(allot_model::Features::ALL),
                 cluster_id: subscribed.cluster.to_string(),
                 epoch: subscribed.epoch.0,
                 heartbeat_interval_millis: millis(subscribed.heartbeat_interval),

@@ -1,6 +1,6 @@
 //! The SDK's error type, and how gRPC statuses map to it.
 
-use allot_model::{ErrorCode, Invalid, Refusal, RefusalKind};
+use allot_model::{ErrorCode, Features, Invalid, Refusal, RefusalKind};
 use allot_proto::root_cause;
 use tonic::Status;
 
@@ -100,6 +100,16 @@ impl Error {
             Self::Internal(why) => Status::internal(why),
             other => allot_proto::cut_short(&other.to_string()),
         }
+    }
+
+    /// An older master would ignore a feature that it does not know, and run the task without it.
+    pub(crate) fn unless_known(needs: Features, known: Features) -> Result<(), Self> {
+        let missing = needs.missing_from(known);
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let why = format!("the master's release of Allot does not support {missing}; upgrade it");
+        Err(Invalid::new(why).into())
     }
 
     /// Whether the same call may succeed later.

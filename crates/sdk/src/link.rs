@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_model::scheduler::Event;
-use allot_model::{Epoch, FrameworkId, RefusalKind, limits};
+use allot_model::scheduler::{Call, Event};
+use allot_model::{Epoch, Features, FrameworkId, RefusalKind, limits};
 use allot_proto::v1::scheduler_client::SchedulerClient;
 use allot_proto::{Backoff, v1};
 use tokio::sync::{mpsc, oneshot};
@@ -17,6 +17,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use crate::Error;
 use crate::background::Background;
+
 use crate::dial::{self, Dialer, LEADER_TIMEOUT, Leader};
 use crate::shared::Shared;
 
@@ -116,6 +117,7 @@ impl Driver {
         let mut last_heard = Instant::now();
         let mut demand_due = Instant::now();
         let mut rotate_at = None;
+        let mut known_to_master = Features::ALL;
         loop {
             let (demand_waits, all_sent) = {
                 let mut state = self.shared.lock();
@@ -138,6 +140,11 @@ impl Driver {
                         demand_due = Instant::now() + DEMAND_INTERVAL;
                     }
                     unsent = state.take_calls();
+                    if let Err(error) = unsent.iter().try_for_each(|it| check(it, known_to_master))
+                    {
+                        state.stop(Err(error));
+                        return Ok(());
+                    }
                 }
                 (state.has_changed_demand(), state.is_detached())
             };
@@ -161,6 +168,9 @@ impl Driver {
                         Ok(None) => return Err(broken("it closed the connection")),
                         Err(status) => return Err(Error::from_status(&masters, &status)),
                     };
+                    if let Some(v1::scheduler_event::Event::Subscribed(it)) = &message.event {
+                        known_to_master = it.features.unwrap_or_default().into();
+                    }
                     let Some(event) = read(message)? else { continue };
                     if let Event::Subscribed(subscribed) = &event {
                         silence = (subscribed.heartbeat_interval * 3).max(MIN_SILENCE_TIMEOUT);
@@ -194,6 +204,17 @@ impl Driver {
             self.backoff.reset();
             let _ = ready.send(id);
         }
+    }
+}
+
+/// Fails if the master would ignore a part of the call.
+fn check(call: &Call, known: Features) -> Result<(), Error> {
+    match call {
+        Call::Declare(demand) => Error::unless_known(demand.needs, known),
+        Call::Accept(accept) => {
+            accept.launches.iter().try_for_each(|it| Error::unless_known(it.task.needs(), known))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -31,6 +31,7 @@ pub(super) fn status(
 ) -> v1::ClusterStatus {
     settings.revocation = status.revocation;
     v1::ClusterStatus {
+        features: allot_proto::write_features(allot_model::Features::ALL),
         cluster_id: status.cluster.to_string(),
         epoch: status.epoch.0,
         leader,

@@ -4,7 +4,7 @@ use allot_proto::v1::change_job_request::{Change, Remove, Restart, Rollback, Sto
 use allot_proto::v1::jobs_client::JobsClient;
 
 use super::{Operator, Repeat, WAIT_TIMEOUT, all_pages};
-use crate::{Error, api};
+use crate::{Error, TaskTemplate, api};
 
 /// What [`Operator::change_job`] does to a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,13 +26,25 @@ pub enum JobChange {
 impl Operator {
     /// Adds a job, or replaces its spec. Returns what changes, once that is stored.
     pub async fn run_job(&self, request: &api::RunJobRequest) -> Result<api::JobPlan, Error> {
+        self.check_features(request).await?;
         self.wait(rpc!(JobsClient::run_job, request.clone())).await
     }
 
     /// What [`run_job`](Self::run_job) would change, and whether the job's tasks would fit. It
     /// changes nothing.
     pub async fn plan_job(&self, request: &api::RunJobRequest) -> Result<api::JobPlan, Error> {
+        self.check_features(request).await?;
         self.wait(rpc!(JobsClient::plan_job, request.clone())).await
+    }
+
+    async fn check_features(&self, request: &api::RunJobRequest) -> Result<(), Error> {
+        let task = request.spec.as_ref().and_then(|spec| spec.task.clone()).unwrap_or_default();
+        // The master reports a malformed task.
+        let needs = TaskTemplate::try_from(task).map(|task| task.needs()).unwrap_or_default();
+        if needs.is_empty() {
+            return Ok(());
+        }
+        Error::unless_known(needs, self.status().await?.features.unwrap_or_default().into())
     }
 
     /// Every job, without its instances.

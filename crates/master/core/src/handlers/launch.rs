@@ -259,7 +259,7 @@ fn check_agent_takes(state: &State, agent: AgentKey, task: &TaskSpec) -> Result<
     let missing = task.needs().missing_from(row.info.features);
     if !missing.is_empty() {
         return Err(Verdict::Invalid(format!(
-            "task {} needs {missing}, which agent {} does not support; name them in the demand's \
+            "task {} needs {missing}, which agent {} does not support; set the demand's \
              `needs` too",
             task.id, row.info.hostname
         )));

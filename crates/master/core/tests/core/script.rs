@@ -332,6 +332,9 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
         ["accepts", offer, ref tasks @ ..] => {
             let demand = Some(parse(options.text("key").unwrap_or("d")));
             let requires = options.get("requires").unwrap_or_default();
+            let stdin = options
+                .get::<String>("stdin")
+                .map_or(allot_model::Stdin::Null, |_| allot_model::Stdin::Pipe);
             let checkpoints = options.get("checkpoints").unwrap_or(false);
             let grace = options.duration("grace").unwrap_or(allot_model::TaskSpec::DEFAULT_GRACE);
             let user: Option<String> = options.get("user");
@@ -348,6 +351,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
                     task.kind = TaskKind::Executor;
                 }
                 task.requires = requires;
+                task.stdin = stdin;
                 task.command.user.clone_from(&user);
                 task.checkpoints = checkpoints;
                 task.grace = grace;
