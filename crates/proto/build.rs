@@ -8,6 +8,7 @@ const API: &[&str] = &[
     "allot/v1/access.proto",
     "allot/v1/agent.proto",
     "allot/v1/executor.proto",
+    "allot/v1/images.proto",
     "allot/v1/jobs.proto",
     "allot/v1/masters.proto",
     "allot/v1/operator.proto",

@@ -17,6 +17,7 @@ mod binaries;
 mod cluster;
 pub mod emulated;
 mod group;
+pub mod images;
 pub mod mesos;
 mod network;
 mod port;

@@ -69,6 +69,7 @@ pub use daemon::config::{Config, ContainmentMode, IsolationMode};
 pub use daemon::gateway;
 pub use error::Error;
 pub use host::overrides::ResourceOverrides;
+pub use image::{ImageSettings, Mirrors};
 pub use runtime::supervisor::supervisor_main_if_requested;
 pub use sandbox::sandboxes::TEMP_DIR;
 pub use sandbox::tree::remove_tree;

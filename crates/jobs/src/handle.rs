@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Duration, Instant, timeout};
 
 use crate::driver::{Change, Read, Reply};
+use crate::images;
 use crate::owners::{Cluster, Owners};
 use crate::read_limits::ReadLimits;
 use crate::scheduler::{Effects, Owner, Scheduler, check_owner};
@@ -152,6 +153,32 @@ impl Jobs {
                 .await
         })
         .await
+    }
+
+    /// Sets the digest of the request's image, if it has one. Returns a warning, or an empty text.
+    pub(crate) async fn pin_image(
+        &self,
+        caller: &Caller,
+        request: &mut api::RunJobRequest,
+    ) -> Result<String, Error> {
+        if images::image_of(request).is_none() {
+            return Ok(String::new());
+        }
+        let asked = self.throttled_call(caller, async {
+            let owner = self.owner_for(caller, request)?;
+            let grant = caller.clone();
+            let request = request.clone();
+            let read = move |it: &Scheduler, _| it.image_question(grant.as_deref(), request);
+            Ok((self.read(caller, &owner, read).await?, owner))
+        });
+        let (Some(question), owner) = asked.await? else { return Ok(String::new()) };
+        // The login and the right to a cached image are the owner's, also when an admin submits.
+        let operator = self.owners.cluster.operator(owner).await?;
+        let (digest, warning) = images::resolve(&operator, question).await?;
+        if let Some(image) = images::image_of(request) {
+            image.digest = Some(digest);
+        }
+        Ok(warning)
     }
 
     pub(crate) async fn change(

@@ -17,6 +17,7 @@ mod directory;
 mod discovery;
 mod driver;
 mod handle;
+mod images;
 mod owners;
 mod placements;
 mod read_limits;

@@ -41,17 +41,19 @@ impl Jobs {
 #[tonic::async_trait]
 impl jobs_server::Jobs for Jobs {
     async fn run_job(&self, request: Request<api::RunJobRequest>) -> Answer<api::JobPlan> {
-        let (caller, request) = submitter(request)?;
+        let (caller, mut request) = submitter(request)?;
+        let warning = self.pin_image(&caller, &mut request).await.map_err(Error::into_status)?;
         let name = request.spec.as_ref().map(|it| it.name.clone()).unwrap_or_default();
         let principal = caller.as_ref().map(|it| it.principal.to_string());
         let plan = self.run(caller, request).await.map_err(Error::into_status)?;
         tracing::info!(principal, "job {name} is at revision {}", plan.revision);
-        Ok(Response::new(plan))
+        Ok(Response::new(api::JobPlan { warning, ..plan }))
     }
 
     async fn plan_job(&self, request: Request<api::RunJobRequest>) -> Answer<api::JobPlan> {
-        let (caller, request) = submitter(request)?;
-        answer(self.plan(caller, request).await)
+        let (caller, mut request) = submitter(request)?;
+        let warning = self.pin_image(&caller, &mut request).await.map_err(Error::into_status)?;
+        answer(self.plan(caller, request).await.map(|plan| api::JobPlan { warning, ..plan }))
     }
 
     async fn list_jobs(

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use allot_model::limits::WIRE_BYTES;
 use allot_proto::v1::access_server::{self, AccessServer};
 use allot_proto::v1::agent_link_server::{self, AgentLinkServer};
+use allot_proto::v1::images_server::{self, ImagesServer};
 use allot_proto::v1::masters_server::{self, MastersServer};
 use allot_proto::v1::operator_server::{self, OperatorServer};
 use allot_proto::v1::scheduler_server::{self, SchedulerServer};
@@ -30,7 +31,8 @@ use crate::metrics::{self, Metrics};
 use crate::replication::{self, Group, GroupStatus};
 use crate::secrets::Delivery;
 use crate::services::{
-    AccessService, MastersService, OperatorService, Records, SecretsService, SessionService,
+    AccessService, ImagesService, MastersService, OperatorService, Records, SecretsService,
+    SessionService,
 };
 use crate::{Config, Error, layers};
 
@@ -43,6 +45,7 @@ const LEADER_SERVICES: &[&str] = &[
     scheduler_server::SERVICE_NAME,
     secrets_server::SERVICE_NAME,
     agent_link_server::SERVICE_NAME,
+    images_server::SERVICE_NAME,
     operator_server::SERVICE_NAME,
     masters_server::SERVICE_NAME,
 ];
@@ -157,10 +160,12 @@ impl MasterRouter {
         let access = AccessService::new(engine.clone(), self.token_cache.clone());
         let secrets = SecretsService::new(engine.clone(), self.delivery.clone());
         self.auth.set_engine(engine.clone());
+        let images = ImagesService { engine: engine.clone(), secrets: secrets.clone() };
         let scheduler =
             SchedulerServer::new(sessions.clone()).max_decoding_message_size(WIRE_BYTES);
         let grpc = Routes::new(scheduler)
             .add_service(AgentLinkServer::new(sessions).max_decoding_message_size(WIRE_BYTES))
+            .add_service(ImagesServer::new(images).max_decoding_message_size(SMALL_REQUEST))
             .add_service(OperatorServer::new(operator).max_decoding_message_size(SMALL_REQUEST))
             .add_service(
                 SecretsServer::new(secrets)

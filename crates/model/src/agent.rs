@@ -88,6 +88,7 @@ pub enum Report {
     Register(Box<Register>),
     Update(TaskStatus),
     Condition(Condition),
+    Images(crate::ImageReport),
     Message(ExecutorMessage),
     Heartbeat,
 }

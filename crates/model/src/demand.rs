@@ -32,6 +32,8 @@ pub struct Demand {
     /// Only agents that run tasks as this user are offered. `None` stands for the token's first
     /// task user, or else for each agent's default.
     pub user: Option<String>,
+    /// The digest of the tasks' image, or else its reference. Agents that have it are preferred.
+    pub image: Option<String>,
     /// Up to 16 agents on which the tasks have failed, most recent first. They are offered only if
     /// no other agent has enough free.
     pub avoid: Vec<AgentId>,
@@ -58,6 +60,7 @@ impl Demand {
             constraints: Vec::new(),
             in_executors: false,
             user: None,
+            image: None,
             avoid: Vec::new(),
             avoid_failing: false,
             wait_for_other_agents: false,
@@ -78,6 +81,8 @@ impl Demand {
         Invalid::unless_within("agents to avoid", self.avoid.len(), limits::AVOIDED_AGENTS)?;
         let user = self.user.as_deref().unwrap_or_default();
         Invalid::unless_within("bytes in a user's name", user.len(), limits::NAME_BYTES)?;
+        let image = self.image.as_ref().map_or(0, String::len);
+        Invalid::unless_within("bytes in an image's name", image, limits::IMAGE_REFERENCE_BYTES)?;
         // A withdrawal needs only its key.
         if self.count == 0 { Ok(()) } else { self.shape.check_request() }
     }

@@ -1,6 +1,6 @@
 //! The container image that a task runs in.
 
-use crate::{Invalid, SecretName};
+use crate::{ImageSource, Invalid, SecretName, check_digest, limits};
 
 /// A container image, and how to run it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +32,43 @@ impl Image {
         }
     }
 
+    /// Parses the reference, and checks the digest and the login against it.
+    #[doc(hidden)]
+    pub fn source(&self) -> Result<ImageSource, Invalid> {
+        let bytes = self.reference.len();
+        Invalid::unless_within("bytes in an image's name", bytes, limits::IMAGE_REFERENCE_BYTES)?;
+        let source = self.reference.parse()?;
+        if let Some(digest) = &self.digest {
+            check_digest(digest).map_err(|why| Invalid::value("digest", digest, why))?;
+        }
+        match &source {
+            ImageSource::Registry { digest: Some(own), .. }
+                if self.pinned_digest() != Some(own) =>
+            {
+                Err(Invalid::value("image", &self.reference, "it is pinned to another digest"))
+            }
+            ImageSource::Archive { .. } if self.login.is_some() => {
+                Err(Invalid::value("image", &self.reference, "an archive needs no login"))
+            }
+            _ => Ok(source),
+        }
+    }
+
+    /// `digest`, or else the digest in the reference.
+    #[doc(hidden)]
+    pub fn pinned_digest(&self) -> Option<&str> {
+        let own = self.reference.rsplit_once('@').map(|(_, digest)| digest);
+        let own =
+            own.filter(|it| check_digest(it).is_ok() && !self.reference.contains("-archive:/"));
+        self.digest.as_deref().or(own)
+    }
+
+    /// The name under which agents report that they have it.
+    #[doc(hidden)]
+    pub fn cache_name(&self) -> &str {
+        self.pinned_digest().unwrap_or(&self.reference)
+    }
+
     pub(crate) fn texts(&self) -> impl Iterator<Item = &String> {
         let Self { reference, digest, login: _, entrypoint, user } = self;
         [reference].into_iter().chain(digest).chain(entrypoint).chain(user)
@@ -43,7 +80,7 @@ impl Image {
         }
         match self.texts().find(|text| text.contains(char::is_control)) {
             Some(text) => Err(Invalid::value("image", text, "it contains a control character")),
-            None => Ok(()),
+            None => self.source().map(drop),
         }
     }
 }

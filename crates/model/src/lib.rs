@@ -21,6 +21,8 @@ mod gateway;
 mod health;
 mod ids;
 mod image;
+mod image_report;
+mod image_source;
 mod indices;
 mod invalid;
 pub mod limits;
@@ -66,6 +68,8 @@ pub use ids::{
     InstanceId, NoteKey, OfferId, Principal, RevocationId, SecretName, TaskId, TokenId,
 };
 pub use image::Image;
+pub use image_report::{ImageKey, ImageReport, Pull};
+pub use image_source::{ArchiveFormat, DOCKER_HUB, ImageSource, check_digest, registry_name};
 pub use indices::Indices;
 pub use invalid::Invalid;
 pub use mount::{Mount, MountSource};

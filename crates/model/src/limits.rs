@@ -48,6 +48,8 @@ pub const AGENT_USERS: usize = 10_000;
 pub const CONSTRAINT_VALUES: usize = 256;
 /// Reservations on one agent.
 pub const RESERVATIONS: usize = 64;
+/// Bytes in an image's reference.
+pub const IMAGE_REFERENCE_BYTES: usize = 768;
 /// Files of one task.
 pub const FILES: usize = 64;
 /// Volumes and paths of the host that one task mounts.

@@ -43,6 +43,8 @@ pub enum Reason {
     Unhealthy,
     /// One of its files could not be fetched, checked or unpacked.
     FetchFailed,
+    /// Its image could not be pulled.
+    PullFailed,
     /// Its custom executor ended first.
     ExecutorEnded,
     /// Revoked for another role's guarantee.
@@ -87,6 +89,7 @@ words!(Reason {
     DiskLimit => "disk_limit",
     Unhealthy => "unhealthy",
     FetchFailed => "fetch_failed",
+    PullFailed => "pull_failed",
     ExecutorEnded => "executor_ended",
     Guarantee => "guarantee",
     FairShare => "fair_share",

@@ -268,6 +268,7 @@ impl From<Report> for v1::AgentReport {
             Report::Update(status) => WireReport::Update(status.into()),
             Report::Condition(condition) => WireReport::Condition(condition.into()),
             Report::Message(message) => WireReport::Message(message.into()),
+            Report::Images(images) => WireReport::Images(images.into()),
             Report::Heartbeat => WireReport::Heartbeat(v1::Heartbeat {}),
         };
         Self { report: Some(report) }
@@ -283,6 +284,7 @@ impl TryFrom<v1::AgentReport> for Report {
             WireReport::Update(status) => Ok(Self::Update(status.try_into()?)),
             WireReport::Condition(condition) => Ok(Self::Condition(condition.try_into()?)),
             WireReport::Message(message) => Ok(Self::Message(message.try_into()?)),
+            WireReport::Images(images) => Ok(Self::Images(images.try_into()?)),
             WireReport::Heartbeat(_) => Ok(Self::Heartbeat),
             WireReport::Response(_) => Err(Invalid::new("a relayed response is out of place")),
         }

@@ -18,6 +18,7 @@ mod dial;
 pub mod discovery;
 mod features;
 mod fields;
+mod images;
 mod leader;
 mod masters;
 mod plain;

@@ -194,6 +194,7 @@ impl From<Demand> for v1::Demand {
             needs: crate::write_features(demand.needs),
             constraints: write_all(demand.constraints),
             in_executors: demand.in_executors,
+            image: demand.image.unwrap_or_default(),
             user: demand.user.unwrap_or_default(),
             avoid: demand.avoid.iter().map(ToString::to_string).collect(),
             avoid_failing: demand.avoid_failing,
@@ -211,6 +212,7 @@ impl TryFrom<v1::Demand> for Demand {
         demand.role = optional(&message.role)?;
         demand.priority = message.priority;
         demand.in_executors = message.in_executors;
+        demand.image = Some(message.image).filter(|image| !image.is_empty());
         demand.requires = message.requires.unwrap_or_default().try_into()?;
         demand.needs = message.needs.unwrap_or_default().into();
         let count = message.constraints.len();

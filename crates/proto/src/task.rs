@@ -208,7 +208,7 @@ fn read_state(number: i32) -> Result<TaskState, Invalid> {
     }
 }
 
-const REASONS: [(Reason, v1::Reason); 25] = [
+const REASONS: [(Reason, v1::Reason); 26] = [
     (Reason::Exited, v1::Reason::Exited),
     (Reason::Signalled, v1::Reason::Signalled),
     (Reason::OutOfMemory, v1::Reason::OutOfMemory),
@@ -226,6 +226,7 @@ const REASONS: [(Reason, v1::Reason); 25] = [
     (Reason::DiskLimit, v1::Reason::DiskLimit),
     (Reason::Unhealthy, v1::Reason::Unhealthy),
     (Reason::FetchFailed, v1::Reason::FetchFailed),
+    (Reason::PullFailed, v1::Reason::PullFailed),
     (Reason::ExecutorEnded, v1::Reason::ExecutorEnded),
     (Reason::Guarantee, v1::Reason::Guarantee),
     (Reason::FairShare, v1::Reason::FairShare),

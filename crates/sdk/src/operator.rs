@@ -17,6 +17,7 @@ macro_rules! rpc {
 mod backup;
 mod connection;
 mod events;
+mod images;
 mod jobs;
 mod maintenance;
 mod masters;

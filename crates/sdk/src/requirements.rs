@@ -25,6 +25,8 @@ pub(crate) struct Requirements {
     pub(crate) group: Option<String>,
     pub(crate) in_executors: bool,
     pub(crate) user: Option<Arc<str>>,
+    /// The image's digest, or else its reference.
+    pub(crate) image: Option<String>,
     /// Whether it runs on an agent where it has failed rather than wait for another. This is not
     /// part of the key.
     pub(crate) never_waits: bool,
@@ -99,6 +101,12 @@ impl Requirements {
             && !self.constraints.iter().any(Constraint::counts_tasks)
         {
             let _ = write!(text, "\nuser {user}");
+        }
+        // The same goes for the revisions of a service, whose images differ.
+        if let Some(image) = &self.image
+            && !self.constraints.iter().any(Constraint::counts_tasks)
+        {
+            let _ = write!(text, "\nimage {image}");
         }
         let group = self.group.as_ref().map(|group| format!("{group}.")).unwrap_or_default();
         let key = format!("{KEY_PREFIX}{group}{:032x}", fnv1a(text.as_bytes()));

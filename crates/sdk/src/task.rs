@@ -70,12 +70,13 @@ impl Common {
             backpressure: _,
             health: _,
             files: _,
-            image: _,
+            image,
             mounts: _,
             secrets: _,
             stdin: _,
         } = &self.template;
         self.requirements.needs = self.template.needs();
+        self.requirements.image = image.as_ref().map(|image| image.cache_name().into());
         self.requirements.resources.clone_from(resources);
         self.requirements.user = command.user.as_deref().map(Into::into);
         self.requirements.requires = *requires;
@@ -223,6 +224,9 @@ impl Task {
 
     /// Runs the task in a container image, as in `.image("redis:7")`. The task's command replaces
     /// the image's, and follows its entrypoint. With an empty command, the image's own runs.
+    ///
+    /// Each agent resolves a tag by itself. To give many tasks the same bytes, pass the task to
+    /// [`Operator::pin_image`](crate::Operator::pin_image) before you clone it.
     pub fn image(self, image: impl Into<Image>) -> Self {
         self.edit(|template| template.image = Some(Box::new(image.into())))
     }
@@ -298,6 +302,25 @@ impl Task {
     /// [`Revoked`](crate::Outcome::Revoked).
     pub fn requeue(self, requeue: bool) -> Self {
         self.change(|common| common.requeue = requeue)
+    }
+
+    /// The question whose answer pins the task's image, if it has one.
+    #[doc(hidden)]
+    pub fn resolve_request(&self) -> Option<crate::api::ResolveImageRequest> {
+        let Common { template, requirements, .. } = &*self.common;
+        Some(crate::api::ResolveImageRequest {
+            image: Some(template.image.as_deref()?.clone().into()),
+            user: template.command.user.clone(),
+            constraints: requirements.constraints.iter().cloned().map(Into::into).collect(),
+        })
+    }
+
+    pub(crate) fn with_image_digest(self, digest: String) -> Self {
+        self.edit(|template| {
+            if let Some(image) = &mut template.image {
+                image.digest = Some(digest);
+            }
+        })
     }
 
     pub(crate) fn change(mut self, change: impl FnOnce(&mut Common)) -> Self {

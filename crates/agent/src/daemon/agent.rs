@@ -17,6 +17,7 @@ use crate::daemon::driver::{Components, Driver};
 use crate::daemon::gateway;
 use crate::daemon::health::host::HostCheck;
 use crate::daemon::housekeeping::Housekeeper;
+use crate::daemon::images::Images;
 use crate::daemon::launch::Launcher;
 use crate::daemon::link;
 use crate::daemon::state::State;
@@ -25,6 +26,7 @@ use crate::formats::{Hello, Layout};
 use crate::host::condition::Conditions;
 use crate::host::detect::{self, CgroupCeiling, Hardware};
 use crate::host::{self, users::Users};
+use crate::image::Cache;
 use crate::runtime::cgroups::Mounts;
 use crate::sandbox::cleanup::disk::Disk;
 use crate::sandbox::cleanup::reserve_file::free_space_for_state;
@@ -195,7 +197,11 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
             .as_ref()
             .map_or(ExecutorPolicy::NATIVE, |it| it.executor_policy()),
     };
+    config.images.check()?;
+    let cache = Cache::open(&dir.images(), config.images, config.disk_reserve, detect::boot_id())
+        .map_err(Error::io("open", &dir.images()))?;
     let components = Components {
+        images: Images::new(cache.clone()),
         instance: host::random_id().parse()?,
         conditions: Conditions::default(),
         identity,
@@ -210,6 +216,7 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
         },
         housekeeper: Housekeeper::new(
             config.agents_in_process,
+            cache,
             Disk {
                 dir: dir.clone(),
                 keep_for: config.keep_sandboxes,

@@ -74,6 +74,8 @@ pub struct Config {
     pub keep_sandboxes: Duration,
     /// The bytes to keep free on the data directory's file system.
     pub disk_reserve: u64,
+    /// How to get container images, and how many to keep.
+    pub images: crate::ImageSettings,
     /// Set when the agent runs inside `allot dev` or `allot run --local`. Tasks then run as the
     /// current user and end with the agent, and missing cgroups are only a warning.
     pub embedded: bool,
@@ -114,6 +116,7 @@ impl Config {
             max_output: 128 * MIB,
             keep_sandboxes: Duration::from_secs(7 * 24 * 3600),
             disk_reserve: 1024 * MIB,
+            images: crate::ImageSettings::default(),
             embedded: false,
             agents_in_process: NonZeroU16::MIN,
         }

@@ -1,10 +1,11 @@
-//! Periodic work on another thread: measures sandboxes, frees disk space, removes the files of old
-//! tasks, and measures the agent's own overhead. One pass over all of this is a round.
+//! Periodic work on another thread: measures sandboxes, frees disk space, removes old images and the
+//! files of old tasks, and measures the agent's own overhead. One pass over all of this is a round.
 
 use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroU16;
 use std::pin::Pin;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use allot_model::TaskId;
 use allot_model::units::format_size_rounded;
@@ -15,6 +16,7 @@ use crate::Error;
 use crate::formats::{KillForDisk, Request};
 use crate::host::condition::Conditions;
 use crate::host::overhead::OverheadMeter;
+use crate::image::Cache;
 use crate::sandbox::cleanup::disk::{Disk, DiskUsage};
 use crate::sandbox::cleanup::reserve_file;
 use crate::sandbox::cleanup::retention::Retention;
@@ -28,6 +30,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Housekeeper {
     disk: Disk,
+    images: Arc<Cache>,
     agents_in_process: NonZeroU16,
     /// Lent to the running round.
     carried: Carried,
@@ -54,7 +57,7 @@ struct Round {
 }
 
 impl Housekeeper {
-    pub fn new(agents_in_process: NonZeroU16, disk: Disk) -> Self {
+    pub fn new(agents_in_process: NonZeroU16, images: Arc<Cache>, disk: Disk) -> Self {
         Self {
             usage: disk.empty_usage(),
             is_filling: false,
@@ -62,6 +65,7 @@ impl Housekeeper {
             // If the disk is already short of space, the first round starts at once.
             due: Box::pin(sleep(if disk.shortage().is_some() { Duration::ZERO } else { PAUSE })),
             disk,
+            images,
             agents_in_process,
             supervisor: None,
             stuck: BTreeSet::new(),
@@ -138,7 +142,11 @@ impl Housekeeper {
         let agents = self.agents_in_process;
         let before = self.usage.clone();
         let is_filling = self.is_filling;
+        let images = self.images.clone();
+        images.set_in_use(table.image_trees());
         tokio::task::spawn_blocking(move || {
+            // Images go before tasks' files, because they can be pulled again.
+            images.sweep(SystemTime::now());
             newly_retired.iter().for_each(|task| disk.stamp(task));
             disk.trim_output();
             let removed = carried.retention.collect(&disk, ended);

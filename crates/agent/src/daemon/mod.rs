@@ -11,6 +11,7 @@ mod executors;
 pub mod gateway;
 mod health;
 mod housekeeping;
+mod images;
 mod isolation;
 mod launch;
 mod link;

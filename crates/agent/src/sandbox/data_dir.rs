@@ -98,6 +98,10 @@ impl DataDir {
         self.executors().join("socket")
     }
 
+    pub fn images(&self) -> PathBuf {
+        self.0.join("images")
+    }
+
     pub fn sandboxes(&self) -> PathBuf {
         self.0.join(SANDBOXES)
     }

@@ -41,7 +41,7 @@ impl Rejection {
         Self { exit_code: Some(126), ..Self::new(Outcome::Failed, Reason::LaunchFailed, message) }
     }
 
-    pub(super) fn reused_id() -> Self {
+    pub fn reused_id() -> Self {
         let why = "this agent has already had a task with this id; choose a new one";
         Self::new(Outcome::Dropped, Reason::InvalidTask, why)
     }
@@ -133,6 +133,13 @@ impl TaskTable {
                 self.executors.remember_end(&status);
                 self.report(status);
             }
+        }
+    }
+
+    /// Call this right after the task's launch, so that the same commit stores it.
+    pub fn set_image_tree(&mut self, id: &TaskId, tree: &str) {
+        if let Some(task) = self.tasks.get_mut(id).filter(|it| it.pending_launch.is_some()) {
+            task.record.image_tree.get_or_insert_with(|| tree.into());
         }
     }
 

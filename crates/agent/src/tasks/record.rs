@@ -35,6 +35,8 @@ pub struct TaskRecord {
     pub gateway: Option<Box<GatewayRecord>>,
     /// The encoded `Assignment` without its inputs. Empty if a kill arrived and no launch did.
     pub assignment: Arc<[u8]>,
+    /// The name of its image's tree in the cache, which must be kept while the task lives.
+    pub image_tree: Option<String>,
 }
 
 impl TaskRecord {
@@ -53,6 +55,7 @@ impl TaskRecord {
             in_executor: self.in_executor,
             gateway: self.gateway,
             assignment: self.assignment.to_vec(),
+            image_tree: self.image_tree,
         };
         stored.encode_to_vec()
     }
@@ -74,6 +77,7 @@ impl TaskRecord {
             in_executor: stored.in_executor,
             gateway: stored.gateway,
             assignment: stored.assignment.into(),
+            image_tree: stored.image_tree,
         })
     }
 

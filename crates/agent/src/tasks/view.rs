@@ -1,5 +1,7 @@
 //! Read-only queries of the table, for the daemon and for gateways.
 
+use std::collections::HashSet;
+
 use allot_model::{Outcome, TaskId, TaskStatus};
 
 use super::{Task, TaskRecord, TaskTable};
@@ -94,6 +96,11 @@ impl TaskTable {
 
     pub(super) fn live_tasks(&self) -> impl Iterator<Item = (&TaskId, &Task)> {
         self.tasks.iter().filter(|(_, task)| !task.record.ended)
+    }
+
+    /// The trees of the images that live tasks run in.
+    pub fn image_trees(&self) -> HashSet<String> {
+        self.live_tasks().filter_map(|(_, task)| task.record.image_tree.clone()).collect()
     }
 
     pub fn has_live_tasks(&self) -> bool {

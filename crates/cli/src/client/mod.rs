@@ -17,7 +17,7 @@ mod logs;
 mod maintenance;
 mod manuals;
 mod masters;
-mod output;
+pub(crate) mod output;
 mod reservations;
 mod roles;
 mod secrets;

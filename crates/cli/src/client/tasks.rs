@@ -13,8 +13,15 @@ use super::usage::Sample;
 
 const COMMAND_WIDTH: usize = 40;
 /// The EXIT column shows these reasons, which say more than the exit code or signal.
-const REASONS_SHOWN_AS_EXIT: [&str; 6] =
-    ["out_of_memory", "time_limit", "disk_limit", "unhealthy", "fetch_failed", "executor_ended"];
+const REASONS_SHOWN_AS_EXIT: [&str; 7] = [
+    "out_of_memory",
+    "time_limit",
+    "disk_limit",
+    "unhealthy",
+    "fetch_failed",
+    "pull_failed",
+    "executor_ended",
+];
 
 const EXAMPLES: &str = "\
 Examples:

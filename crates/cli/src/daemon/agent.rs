@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use allot_agent::{Agent, Config, ContainmentMode, IsolationMode, ResourceOverrides};
+use allot_agent::{Agent, Config, ContainmentMode, IsolationMode, Mirrors, ResourceOverrides};
 use allot_model::{Attributes, Hostname, Quantities, units};
 use allot_proto::{Credentials, LocalUsers, Masters};
 use anyhow::ensure;
@@ -137,6 +137,25 @@ struct Flags {
     /// Space to keep free on the data directory's file system [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
     disk_reserve: Option<u64>,
+    /// The servers to ask for images in place of a registry, in order, as in
+    /// 'docker.io=mirror.lan:5000,docker.io=docker.io'
+    #[arg(long, value_name = "REGISTRY=SERVER,...")]
+    registry_mirrors: Option<Mirrors>,
+    /// CAs to trust for registries besides the machine's, in PEM
+    #[arg(long, value_name = "FILE", value_parser = values::directory)]
+    registry_ca_file: Option<PathBuf>,
+    /// The registries that may use plain HTTP [default: only those on loopback]
+    #[arg(long, value_name = "HOST:PORT,...")]
+    http_registries: Option<String>,
+    /// Above this size, the cache drops the images that no task uses [default: 64GiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
+    image_cache_size: Option<u64>,
+    /// How long to keep an image after its last use [default: 7d]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    keep_images: Option<values::Span>,
+    /// The most that one image may unpack to [default: 32GiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
+    max_image_size: Option<u64>,
 }
 
 impl Daemon for Flags {
@@ -186,6 +205,15 @@ impl Daemon for Flags {
         config.max_output = self.max_output.unwrap_or(config.max_output);
         config.keep_sandboxes = self.keep_sandboxes.map_or(config.keep_sandboxes, |span| span.0);
         config.disk_reserve = self.disk_reserve.unwrap_or(config.disk_reserve);
+        let images = &mut config.images;
+        images.mirrors = self.registry_mirrors.clone().unwrap_or_default();
+        images.ca_file = self.registry_ca_file.clone();
+        let registries = self.http_registries.iter().flat_map(|list| list.split([',', ' ']));
+        images.http_registries = registries.filter(|it| !it.is_empty()).map(Into::into).collect();
+        images.cache_size = self.image_cache_size.unwrap_or(images.cache_size);
+        images.keep_for = self.keep_images.map_or(images.keep_for, |span| span.0);
+        images.max_size = self.max_image_size.unwrap_or(images.max_size);
+        images.check()?;
         if let Some(users) = &self.task_users {
             let names = users.split([',', ' ']).filter(|name| !name.is_empty());
             config.task_users = names.map(String::from).collect();

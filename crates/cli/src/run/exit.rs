@@ -38,6 +38,7 @@ pub fn describe(outcome: Outcome, status: &TaskStatus) -> String {
         (_, Some(Reason::DiskLimit)) => "went over its disk limit".into(),
         (_, Some(Reason::TimeLimit | Reason::Unhealthy)) => "was stopped".into(),
         (_, Some(Reason::FetchFailed)) => "could not fetch its files".into(),
+        (_, Some(Reason::PullFailed)) => "could not be started".into(),
         (Outcome::Failed, _) => "failed".into(),
         (Outcome::Dropped, _) => "could not be started".into(),
         (outcome, _) => format!("was {outcome}"),

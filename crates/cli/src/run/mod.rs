@@ -13,6 +13,7 @@ mod console;
 mod event_loop;
 mod exit;
 pub mod gaps;
+mod image;
 mod lines;
 mod progress;
 mod relay;
@@ -33,6 +34,7 @@ pub use self::args::{Args, login_role};
 pub use self::attach::AttachArgs;
 use self::console::Console;
 use self::event_loop::{End, EventLoop};
+pub use self::image::describe_pulls;
 use self::progress::Progress;
 use self::spec::RunSpec;
 use self::tasks::Tasks;
@@ -131,9 +133,13 @@ fn check_own_user(user: Option<&str>) -> anyhow::Result<()> {
 async fn run_on(
     target: &Target,
     args: &Args,
-    spec: RunSpec,
+    mut spec: RunSpec,
     signals: &mut StopSignals,
 ) -> anyhow::Result<End> {
+    tokio::select! {
+        pinned = image::pin(target, &mut spec) => pinned?,
+        name = signals.next() => return Ok(End::Abandoned(event_loop::code_for(name))),
+    }
     let mut start = std::pin::pin!(connect(target, args, spec));
     let signal = tokio::select! {
         start = &mut start => return supervise(start?, args.quiet, signals).await,
@@ -153,6 +159,9 @@ async fn supervise(start: Start, quiet: bool, signals: &mut StopSignals) -> anyh
 
     let why = waiting::explain(operator.clone(), framework.id().clone(), console.clone());
     let explainer = tokio::spawn(why);
+    let pulls = spec.task.image.is_some().then(|| {
+        tokio::spawn(image::show_pulls(operator.clone(), framework.id().clone(), console.clone()))
+    });
     let mut tasks = Tasks::new(spec, progress, id_prefix, operator, console.clone());
     let show_attach_hint = history.is_none();
     match history {
@@ -171,6 +180,7 @@ async fn supervise(start: Start, quiet: bool, signals: &mut StopSignals) -> anyh
     };
     let end = event_loop.run().await;
     explainer.abort();
+    pulls.inspect(|pulls| pulls.abort());
 
     let name = framework.name().clone();
     let remedy = format!(

@@ -250,7 +250,10 @@ impl Tasks {
             (Outcome::Failed, Some(Reason::Exited)) if self.spec.count == 1 && next.is_none() => {
                 return None;
             }
-            (_, Some(reason @ (Reason::LaunchFailed | Reason::FetchFailed))) => {
+            (
+                _,
+                Some(reason @ (Reason::LaunchFailed | Reason::FetchFailed | Reason::PullFailed)),
+            ) => {
                 if !self.launch_failures.insert(status.message.clone()) {
                     return None;
                 }

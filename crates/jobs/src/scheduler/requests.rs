@@ -11,6 +11,7 @@ use super::admission::check_rights;
 use super::job::{Job, Revision, State};
 use super::{Effects, Owner, Scheduler, framework_of, refuse};
 use crate::JOB_LABEL;
+use crate::images::ImageQuestion;
 use crate::spec::{Kind, Spec};
 
 /// Refuses unless the grant may change the owner's job of this name.
@@ -68,6 +69,26 @@ impl Scheduler {
             }),
         };
         Ok((plan, question))
+    }
+
+    /// Checks the request as `run` would, and says what to ask about its image.
+    pub fn image_question(
+        &self,
+        grant: Option<&Grant>,
+        request: api::RunJobRequest,
+    ) -> Result<Option<ImageQuestion>, Refusal> {
+        let (_, job) = self.try_run(grant, request)?;
+        let Spec { task, message, .. } = job.spec();
+        let Some(image) = task.image.as_deref() else { return Ok(None) };
+        let present = self.jobs.get(&job.name).and_then(|it| it.spec().task.image.as_deref());
+        let present = present.filter(|it| it.reference == image.reference);
+        let fallback = image.pinned_digest().or(present.and_then(|it| it.pinned_digest()));
+        let request = api::ResolveImageRequest {
+            image: Some(image.clone().into()),
+            user: task.command.user.clone(),
+            constraints: message.constraints.clone(),
+        };
+        Ok(Some(ImageQuestion { request, fallback: fallback.map(Into::into) }))
     }
 
     pub fn run(

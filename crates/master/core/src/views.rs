@@ -326,6 +326,14 @@ pub struct RoomQuery {
     pub replaces: Option<TaskSelector>,
 }
 
+/// An image that an agent is pulling for some of a framework's tasks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PullView {
+    pub hostname: allot_model::Hostname,
+    pub progress: String,
+    pub tasks: u64,
+}
+
 /// The live tasks of one framework that have all of these labels.
 #[derive(Clone, Debug)]
 pub struct TaskSelector {

@@ -84,6 +84,8 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
             | "ListAgentCredentials"
             | "ShutOutAgents",
         ) => ADMINS,
+        ("allot.v1.Images", "ResolveImage") => OWNERS,
+        ("allot.v1.Images", "ListPulls") => READERS,
         ("allot.v1.Masters", "ListMasters") => READERS,
         ("allot.v1.Masters", "AddMaster" | "RemoveMaster" | "SaveBackup") => ADMINS,
         ("allot.v1.Operator", method) => match method {

@@ -3,6 +3,7 @@
 mod access;
 mod agent_link;
 mod events;
+mod images;
 mod input_batch;
 mod maintenance;
 mod masters;
@@ -18,6 +19,7 @@ use allot_model::Invalid;
 use tonic::{Response, Status};
 
 pub(crate) use access::AccessService;
+pub(crate) use images::ImagesService;
 pub(crate) use masters::{MastersService, Records};
 pub(crate) use operator::OperatorService;
 pub(crate) use scheduler::check_name;

@@ -53,7 +53,6 @@ impl SecretsService {
     }
 
     /// The owner's secret that holds `USER:PASSWORD` for a registry.
-    #[allow(dead_code)]
     pub(crate) async fn login(
         &self,
         owner: Option<Principal>,

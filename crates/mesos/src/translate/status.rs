@@ -85,9 +85,9 @@ fn classify(status: &allot_model::TaskStatus) -> (wire::TaskState, Source, Optio
         }
         Some(Reason::OutOfMemory) => (state, Agent, "CONTAINER_LIMITATION_MEMORY"),
         Some(Reason::DiskLimit) => (state, Agent, "CONTAINER_LIMITATION_DISK"),
-        Some(Reason::LaunchFailed | Reason::FetchFailed | Reason::AgentFault) => {
-            (state, Agent, "CONTAINER_LAUNCH_FAILED")
-        }
+        Some(
+            Reason::LaunchFailed | Reason::FetchFailed | Reason::PullFailed | Reason::AgentFault,
+        ) => (state, Agent, "CONTAINER_LAUNCH_FAILED"),
         Some(Reason::InvalidTask) => (TaskError, Agent, "TASK_INVALID"),
         Some(Reason::TimeLimit) => (state, Executor, "MAX_COMPLETION_TIME_REACHED"),
         Some(Reason::Unhealthy) => {

@@ -220,6 +220,7 @@ impl Queues {
         demand.in_executors = requirements.in_executors;
         demand.requires = requirements.requires;
         demand.needs = requirements.needs;
+        demand.image.clone_from(&requirements.image);
         demand.constraints.clone_from(&requirements.constraints);
         let preferences = tasks.declare_preferences();
         demand.user = preferences.user.as_deref().map(Into::into);

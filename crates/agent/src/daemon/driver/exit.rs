@@ -32,7 +32,7 @@ impl Driver {
     pub(super) async fn begin_host_shutdown(&mut self) -> Option<Instant> {
         if self.components.hello.embedded
             || self.awaits_task_list
-            || !self.components.table.has_live_tasks()
+            || !(self.components.table.has_live_tasks() || self.components.images.has_launches())
         {
             return None;
         }
@@ -49,6 +49,8 @@ impl Driver {
 
     /// Returns true when every task has ended, and the master has been told or cannot be.
     pub(super) fn continue_host_shutdown(&mut self) -> bool {
+        self.components.images.drop_launches(SHUTDOWN_REASON);
+        self.apply_ready_orders();
         let table = &mut self.components.table;
         table.drop_pending_launches(clock::now(), SHUTDOWN_REASON);
         !table.has_live_tasks()

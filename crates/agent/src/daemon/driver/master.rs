@@ -6,6 +6,7 @@ use allot_proto::v1::{self, relayed_request};
 use tonic::Code;
 
 use super::{Components, Driver};
+use crate::daemon::images::Prepared;
 use crate::daemon::launch::secrets::MasterAddresses;
 use crate::daemon::link::{self, Event, Session};
 use crate::formats::{ReaderPosition, Request};
@@ -21,6 +22,7 @@ impl Driver {
                 if self.session.take().is_some() {
                     self.supervisor.send(Request::MasterConnected(false));
                 }
+                self.components.images.forget_launches();
                 let register = self.components.register();
                 self.registered_condition = register.condition.clone();
                 let _ = reply.send(register);
@@ -59,6 +61,7 @@ impl Driver {
     ) -> Result<(), String> {
         self.identity_changed |= self.components.identity.join(cluster, epoch)?;
         self.components.table.registered();
+        self.components.images.registered();
         self.session = Some(session);
         self.supervisor.send(Request::MasterConnected(true));
         if self.components.conditions.current() != self.registered_condition {
@@ -76,7 +79,8 @@ impl Driver {
         }
     }
 
-    fn on_order(&mut self, order: Order) {
+    pub(super) fn apply_order(&mut self, order: Order, image: Prepared) {
+        let cached = image.as_ref().ok().cloned().flatten();
         let Components { table, launcher, conditions, info, user_principals, .. } =
             &mut self.components;
         let plan = |assignment: Assignment| {
@@ -85,7 +89,7 @@ impl Driver {
                 return Err(Rejection::agent_fault(format!("the agent is set aside: {why}")));
             }
             let principal = assignment.origin.as_ref().and_then(|it| it.principal.clone());
-            let plan = launcher.plan(assignment, None)?;
+            let plan = launcher.plan(assignment, image?.as_ref().map(|it| &it.image))?;
             if let Some(principal) = principal {
                 let exclusive = info.containment.one_principal_per_user;
                 user_principals.claim(&plan.launch.user_name, &principal, exclusive)?;
@@ -99,6 +103,7 @@ impl Driver {
         table.on_order(clock::now(), order, plan);
         // A read of the output may have arrived first. A task in an executor will never have any.
         if let Some((id, is_in_executor)) = launched {
+            cached.inspect(|it| table.set_image_tree(&id, &it.tree));
             let has_ended = if is_in_executor { Some(true) } else { table.has_ended(id.as_str()) };
             self.reads.wake(id.as_str(), has_ended);
         }
@@ -119,6 +124,7 @@ impl Driver {
             }
             Some(relayed_request::Request::ReadOutput(read)) => {
                 self.require_own_files(&read.task_id)?;
+                let is_waiting = self.components.images.is_waiting(&read.task_id);
                 let has_ended = self.components.table.has_ended(&read.task_id);
                 if read.backpressure && has_ended == Some(false) {
                     self.components.table.request(Request::ReaderPosition(ReaderPosition {
@@ -127,11 +133,15 @@ impl Driver {
                         stderr: read.stderr_offset,
                     }));
                 }
-                self.reads.begin(id, read, has_ended, answers)
+                self.reads.begin(id, read, has_ended.or(is_waiting.then_some(false)), answers)
             }
             Some(relayed_request::Request::ReadFile(read)) => {
                 self.require_own_files(&read.task_id)?;
                 self.browser.begin(id, read, answers)
+            }
+            Some(relayed_request::Request::ResolveImage(request)) => {
+                let Components { images, launcher, .. } = &self.components;
+                self.resolves.begin(id, request, &images.cache, launcher, answers)
             }
             None => {
                 let why = "the agent is too old for this request; upgrade it";

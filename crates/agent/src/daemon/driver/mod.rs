@@ -5,6 +5,7 @@
 //! `master` and `supervisor` handle the inputs from those two, and `exit` has the ways to stop.
 
 mod exit;
+mod images;
 mod master;
 mod supervisor;
 
@@ -29,6 +30,8 @@ use crate::daemon::health::Checks;
 use crate::daemon::health::host::HostCheck;
 use crate::daemon::health::launches::LaunchMonitor;
 use crate::daemon::housekeeping::Housekeeper;
+use crate::daemon::images::Images;
+use crate::daemon::images::resolves::Resolves;
 use crate::daemon::launch::Launcher;
 use crate::daemon::launch::user_principals::UserPrincipals;
 use crate::daemon::link::{Event, Session};
@@ -54,6 +57,7 @@ pub(crate) struct Components {
     pub committer: Committer,
     pub table: TaskTable,
     pub launcher: Launcher,
+    pub images: Images,
     pub hello: Hello,
     pub housekeeper: Housekeeper,
     /// Takes the tasks whose files are to be removed.
@@ -65,6 +69,7 @@ pub(crate) struct Driver {
     reads: Reads,
     browser: Browser,
     usage_reads: UsageReads,
+    resolves: Resolves,
     checks: Checks,
     host_check: JoinSet<()>,
     launch_monitor: LaunchMonitor,
@@ -97,6 +102,7 @@ impl Driver {
             reads: Reads::new(components.launcher.dir.clone()),
             browser: Browser::new(components.launcher.dir.clone(), &components.launcher.users),
             usage_reads: UsageReads::new(),
+            resolves: Resolves::default(),
             checks: Checks::new(&components.launcher, &components.info),
             host_check: JoinSet::new(),
             launch_monitor: LaunchMonitor::new(components.conditions.clone()),
@@ -179,6 +185,10 @@ impl Driver {
                     if let Some(request) = self.launch_monitor.on_due(&self.components.launcher) {
                         self.supervisor.send(request);
                     }
+                    Ok(())
+                }
+                () = self.components.images.changed() => {
+                    self.on_images_changed();
                     Ok(())
                 }
                 Ok(()) = condition.changed() => {

@@ -198,7 +198,7 @@ impl Launcher {
         InImage::plan(task, &self.dir, &settings.cdi_dirs, containment).map(Some)
     }
 
-    fn user_for(&self, task: &TaskSpec) -> Result<&User, Rejection> {
+    pub fn user_for(&self, task: &TaskSpec) -> Result<&User, Rejection> {
         let is_ignored = task.policy().user_is_preference && self.users.is_fixed();
         let wanted = task.command.user.as_deref().filter(|_| !is_ignored);
         self.users.choose(wanted).map_err(Rejection::bad_command)

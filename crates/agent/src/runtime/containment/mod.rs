@@ -18,6 +18,7 @@ mod probe;
 mod root;
 mod task_mounts;
 mod template;
+mod visible;
 
 use std::fmt::Display;
 use std::io;
@@ -26,6 +27,7 @@ pub(crate) use cells::Cells;
 pub(crate) use command::TaskProcess;
 pub(crate) use dev::set_devices_of;
 pub(crate) use probe::{probe, probe_images};
+pub(crate) use visible::open_as_task;
 
 /// Prefixes an error with the action that failed.
 trait Context<T> {

@@ -1,8 +1,8 @@
 //! Puts a task's files into its sandbox, which is the working directory of the caller.
 
-mod http;
+pub(crate) mod http;
 mod tree;
-mod unpack;
+pub(crate) mod unpack;
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read};
@@ -13,6 +13,7 @@ use allot_proto::v1::{self, file::Source};
 use ring::digest::{Context, SHA256};
 
 use self::tree::{Metadata, Tree};
+use self::unpack::Quota;
 use crate::formats::Files;
 
 /// The limit on the size of the files, for a task that asks for no disk.

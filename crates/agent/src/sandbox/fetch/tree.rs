@@ -14,6 +14,8 @@ use nix::sys::stat::{Mode, UtimensatFlags, fchmod, fstatat, futimens, mkdirat, u
 use nix::sys::time::TimeSpec;
 use nix::unistd::{UnlinkatFlags, linkat, mkfifoat, symlinkat, unlinkat};
 
+use super::unpack::Quota;
+
 /// The size that each name counts for, so that the number of empty files is limited too.
 const ENTRY_BYTES: u64 = 1024;
 /// The most symbolic links followed in one path, as in the kernel.
@@ -81,7 +83,7 @@ impl Tree {
         Ok(())
     }
 
-    /// `write` gives the file its content, through [`fill`](Self::fill).
+    /// `write` gives the file its content, through [`Quota::fill`].
     pub fn file(
         &mut self,
         path: &Path,
@@ -135,21 +137,6 @@ impl Tree {
         }
         let (parent, name) = self.vacate(path)?;
         self.on_disk(linkat(&from, original_name, &parent, name, AtFlags::empty()))
-    }
-
-    /// Returns how many bytes it wrote.
-    pub fn fill(&mut self, file: &mut File, content: &mut dyn Read) -> io::Result<u64> {
-        let mut buffer = [0; 64 * 1024];
-        let before = self.used;
-        loop {
-            let count = match content.read(&mut buffer) {
-                Ok(0) => return Ok(self.used - before),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                count => count?,
-            };
-            self.spend(count as u64)?;
-            self.on_disk(file.write_all(&buffer[..count]))?;
-        }
     }
 
     /// Sets the directories' modes and times, children first.
@@ -238,7 +225,13 @@ impl Tree {
         Ok((dir, resolved))
     }
 
-    pub fn spend(&mut self, bytes: u64) -> io::Result<()> {
+    fn on_disk<T>(&mut self, result: Result<T, impl Into<io::Error>>) -> io::Result<T> {
+        result.map_err(Into::into).inspect_err(|error| self.disk_error = error.raw_os_error())
+    }
+}
+
+impl Quota for Tree {
+    fn spend(&mut self, bytes: u64) -> io::Result<()> {
         self.used += bytes;
         if self.used <= self.limit {
             return Ok(());
@@ -247,8 +240,8 @@ impl Tree {
         Err(io::Error::other(format!("the task's files exceed {limit}; ask for more disk")))
     }
 
-    fn on_disk<T>(&mut self, result: Result<T, impl Into<io::Error>>) -> io::Result<T> {
-        result.map_err(Into::into).inspect_err(|error| self.disk_error = error.raw_os_error())
+    fn write(&mut self, file: &mut File, bytes: &[u8]) -> io::Result<()> {
+        self.on_disk(file.write_all(bytes))
     }
 }
 

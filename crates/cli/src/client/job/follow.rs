@@ -85,6 +85,8 @@ pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyho
     let mut told = None;
     let mut told_at = Instant::now();
     let mut is_explained = false;
+    let mut told_of_pull = String::new();
+    let mut pull_asked_at = Instant::now();
     let mut heard_at = Instant::now();
     loop {
         let job = match operator.job(name).await {
@@ -117,6 +119,14 @@ pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyho
             told = Some(now);
             told_at = Instant::now();
             is_explained = false;
+        } else if told_at.elapsed() >= STALL && pull_asked_at.elapsed() >= STALL {
+            pull_asked_at = Instant::now();
+            let progress = super::pulls(operator, &job).await;
+            if let Some(progress) = progress.filter(|it| *it != told_of_pull) {
+                tell(&format!("  {progress}"))?;
+                told_of_pull = progress;
+                is_explained = true;
+            }
         } else if told_at.elapsed() >= STALL && !std::mem::replace(&mut is_explained, true) {
             super::why_waiting(operator, &job)
                 .await

@@ -187,7 +187,16 @@ pub async fn explanation(
     Ok(found)
 }
 
+/// The progress of the pulls that the job's tasks wait for.
+async fn pulls(operator: &Operator, job: &api::JobView) -> Option<String> {
+    let pulls = operator.pulls(&job.framework, &format!("{}.", job.name)).await.ok()?;
+    crate::run::describe_pulls(&pulls)
+}
+
 pub(super) async fn why_waiting(operator: &Operator, job: &api::JobView) -> Option<String> {
+    if let Some(progress) = pulls(operator, job).await {
+        return Some(progress);
+    }
     explanation(operator, job).await.ok()?.demands.into_iter().next().map(|it| it.summary)
 }
 

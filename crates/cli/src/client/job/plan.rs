@@ -10,6 +10,9 @@ use crate::client::output::{self, Format};
 pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow::Result<()> {
     let name = &spec.name;
     let is_cron = matches!(spec.kind, Some(api::job_spec::Kind::Cron(_)));
+    if !plan.warning.is_empty() {
+        output::note(crate::failure::escaped(&format!("allot: {}", plan.warning)))?;
+    }
     if format.json {
         return output::json(&Plan::new(name.clone(), plan.clone()));
     }

@@ -239,7 +239,7 @@ impl Allocator {
             // An idle reservation is already charged to the quota, so it can still be used.
             search.sample(reserved)
         } else {
-            let also: Vec<_> =
+            let mut also: Vec<_> =
                 reserved.filter(|&it| index.free_index.has(it)).take(RESERVED_TRIED).collect();
             let hinted = index.hints.agent_of(key).filter(|_| also.is_empty());
             if let Some(candidate) = hinted.and_then(|it| search.candidate(it))
@@ -247,6 +247,7 @@ impl Allocator {
             {
                 return Some(candidate);
             }
+            also.extend(search.image_holders());
             let mut unlisted = Shortlist::default();
             let shortlist = round.shortlists.get_mut(&key).unwrap_or(&mut unlisted);
             let candidate = search.among(scope, &also, shortlist).or_else(|| {

@@ -45,6 +45,7 @@ pub(super) fn register(
     compare_tasks(state, agent, call.tasks);
     state.count_agent(agent);
     state.set_condition(agent, call.condition);
+    state.set_images(agent, Default::default());
     state.log_agent(agent, "connected", "");
     follow_maintenance(state, agent);
     // A simulated agent that sends no heartbeats may send no next message to wait for.

@@ -200,7 +200,8 @@ impl Cluster {
             let task = state.task(id);
             let owner = [task.record.framework.as_str(), task.record.framework_name.as_str()];
             let is_owned = filter.framework.as_deref().is_none_or(|name| owner.contains(&name));
-            (is_owned && !(filter.live_only && task.state().is_ended())).then(|| task.into())
+            (is_owned && !(filter.live_only && task.state().is_ended()))
+                .then(|| super::images::view_with_progress(state, task))
         })
     }
 

@@ -81,7 +81,7 @@ impl Cluster {
             }
             only("task", text, matches).cloned()
         })?;
-        Ok(state.task(&id).into())
+        Ok(super::images::view_with_progress(state, state.task(&id)))
     }
 
     /// The connection of the agent that has the task's sandbox.

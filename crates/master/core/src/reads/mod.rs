@@ -5,6 +5,7 @@ mod describe;
 mod details;
 mod explain;
 mod figures;
+mod images;
 mod listings;
 mod lookup;
 mod obstacles;

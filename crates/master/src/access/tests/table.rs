@@ -23,6 +23,7 @@ const TABLE: &str = "
     Operator/GetStatus ARF  Operator/ListAgents ARF  Operator/ListFrameworks ARF
     Operator/ListOffers ARF  Operator/ListTasks ARF  Operator/GetTask ARF  Operator/ListRoles ARF
     Operator/ReadUsage ARF  Operator/CountRoom ARF  Operator/Explain ARF  Operator/ReadOutput ARF
+    Images/ResolveImage AF  Images/ListPulls ARF
     Operator/WatchEvents ARF  Operator/WatchAgents ARF
     Operator/ReadFile AF  Operator/KillTask AF  Operator/TeardownFramework AF
     Operator/SetRole A  Operator/RemoveRole A  Operator/Reserve A  Operator/Unreserve A

@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
+use rustls::pki_types::CertificateDer;
+
 use super::proxy::{Protocol, Proxy};
 use super::tls;
 use super::url::{Endpoint, Login, Scheme, Url};
@@ -26,22 +28,30 @@ pub(super) fn is_forwarded(url: &Url, proxy: &Proxy) -> bool {
     url.scheme == Scheme::Http && matches!(proxy.protocol, Protocol::Http | Protocol::Https)
 }
 
-pub(super) fn open(url: &Url, proxy: Option<&Proxy>) -> io::Result<Box<dyn Stream>> {
+pub(super) fn open(
+    url: &Url,
+    proxy: Option<&Proxy>,
+    authorities: &[CertificateDer<'static>],
+) -> io::Result<Box<dyn Stream>> {
     let stream = match proxy {
         None => dial(&url.endpoint)?,
-        Some(proxy) => through(proxy, url)
+        Some(proxy) => through(proxy, url, authorities)
             .map_err(|error| io::Error::other(format!("the proxy {}: {error}", proxy.endpoint)))?,
     };
     match url.scheme {
         Scheme::Http => Ok(stream),
-        Scheme::Https => tls::secure(stream, &url.endpoint.host),
+        Scheme::Https => tls::secure(stream, &url.endpoint.host, authorities),
     }
 }
 
-fn through(proxy: &Proxy, url: &Url) -> io::Result<Box<dyn Stream>> {
+fn through(
+    proxy: &Proxy,
+    url: &Url,
+    authorities: &[CertificateDer<'static>],
+) -> io::Result<Box<dyn Stream>> {
     let mut stream = dial(&proxy.endpoint)?;
     if proxy.protocol == Protocol::Https {
-        stream = tls::secure(stream, &proxy.endpoint.host)?;
+        stream = tls::secure(stream, &proxy.endpoint.host, authorities)?;
     }
     let login = proxy.login.as_ref();
     match proxy.protocol {

@@ -1,4 +1,4 @@
-//! One GET and its response. `ureq-proto` implements HTTP/1.1, and this module does the I/O.
+//! One request and its response. `ureq-proto` implements HTTP/1.1, and this module does the I/O.
 //!
 //! The `ureq` client is not used because it tunnels plain HTTP through a proxy, which most proxies
 //! forbid, and mistakes a connection reset for the end of a body.
@@ -8,51 +8,72 @@ use std::io::{self, ErrorKind, Read};
 use ureq_proto::BodyMode;
 use ureq_proto::client::state::{RecvBody, RecvResponse};
 use ureq_proto::client::{Call, RecvResponseResult, SendRequestResult};
-use ureq_proto::http::{Request, Response, Version, header};
+use ureq_proto::http::{Method, Response as Head, Version, header};
 
+use super::Request;
 use super::connect::{self, HEAD_BYTES, Stream, USER_AGENT};
 use super::proxy::Proxy;
-use super::url::Url;
+use super::url::{Endpoint, Login, Url};
 
-pub(super) enum Answer {
-    Body(Box<Body>),
-    /// The `Location` header.
-    Redirect(Vec<u8>),
+/// A response. Reading gives its body, and fails if the connection ends before the body does.
+pub(crate) struct Response {
+    pub status: u16,
+    /// Whether a redirect has led to another scheme, host or port.
+    pub is_from_elsewhere: bool,
+    /// The proxy that forwarded the request, and so may have answered it.
+    pub(super) forwarder: Option<Endpoint>,
+    head: Head<()>,
+    /// `None` for an empty body.
+    call: Option<Call<RecvBody>>,
+    input: Input,
 }
 
-pub(super) fn get(url: &Url, proxy: Option<&Proxy>) -> io::Result<Answer> {
-    let mut stream = connect::open(url, proxy)?;
+impl Response {
+    pub fn headers(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.head.headers().get_all(name).into_iter().filter_map(|value| value.to_str().ok())
+    }
+
+    /// Where it redirects to, if it does.
+    pub(super) fn location(&self) -> Option<&[u8]> {
+        let location = self.head.headers().get(header::LOCATION);
+        location.filter(|_| self.head.status().is_redirection()).map(|it| it.as_bytes())
+    }
+}
+
+pub(super) fn send(url: &Url, proxy: Option<&Proxy>, request: &Request) -> io::Result<Response> {
+    let mut stream = connect::open(url, proxy, request.authorities)?;
     let forwarder = proxy.filter(|proxy| connect::is_forwarded(url, proxy));
-    let mut call = send(&mut *stream, url, forwarder)?;
+    let mut call = send_head(&mut *stream, url, forwarder, request)?;
     let mut input = Input { stream, bytes: Vec::new(), taken: 0 };
-    let response = receive_head(&mut call, &mut input)?;
-    match (response.status().as_u16(), response.headers().get(header::LOCATION)) {
-        (200 | 203, _) => check_transfer_coding(&response)?,
-        (300..=399, Some(location)) => return Ok(Answer::Redirect(location.as_bytes().into())),
-        (status, _) => {
-            let who = forwarder.map(|it| format!(", or the proxy {},", it.endpoint));
-            let why =
-                format!("the server{} answered with status {status}", who.unwrap_or_default());
-            return Err(io::Error::other(why));
-        }
+    let head = receive_head(&mut call, &mut input)?;
+    if head.status().is_success() {
+        check_transfer_coding(&head)?;
     }
     let call = match call.proceed() {
         Some(RecvResponseResult::RecvBody(call)) => Some(call),
         _ => None,
     };
-    Ok(Answer::Body(Box::new(Body { call, input })))
+    let forwarder = forwarder.map(|proxy| proxy.endpoint.clone());
+    let status = head.status().as_u16();
+    Ok(Response { status, is_from_elsewhere: false, forwarder, head, call, input })
 }
 
-fn send(
+fn send_head(
     stream: &mut dyn Stream,
     url: &Url,
     forwarder: Option<&Proxy>,
+    wanted: &Request,
 ) -> io::Result<Call<RecvResponse>> {
-    let mut request = Request::get(url.without_login())
+    let mut request = ureq_proto::http::Request::get(url.without_login())
+        .method(if wanted.is_head { Method::HEAD } else { Method::GET })
         .header(header::USER_AGENT, USER_AGENT)
-        .header(header::ACCEPT, "*/*");
-    if let Some(login) = &url.login {
-        request = request.header(header::AUTHORIZATION, login.basic());
+        .header(header::ACCEPT, wanted.accept);
+    let of_url = url.login.as_ref().map(Login::basic);
+    if let Some(authorization) = wanted.authorization.or(of_url.as_deref()) {
+        request = request.header(header::AUTHORIZATION, authorization);
+    }
+    if wanted.offset > 0 {
+        request = request.header(header::RANGE, format!("bytes={}-", wanted.offset));
     }
     if let Some(login) = forwarder.and_then(|proxy| proxy.login.as_ref()) {
         request = request.header(header::PROXY_AUTHORIZATION, login.basic());
@@ -69,12 +90,12 @@ fn send(
     stream.flush()?;
     match call.proceed().map_err(io::Error::other)? {
         Some(SendRequestResult::RecvResponse(call)) => Ok(call),
-        _ => unreachable!("a GET has no body to send"),
+        _ => unreachable!("the request has no body to send"),
     }
 }
 
 /// Skips interim responses, such as 103.
-fn receive_head(call: &mut Call<RecvResponse>, input: &mut Input) -> io::Result<Response<()>> {
+fn receive_head(call: &mut Call<RecvResponse>, input: &mut Input) -> io::Result<Head<()>> {
     let mut skipped = 0;
     loop {
         let (count, response) = call.try_response(input.pending(), false).map_err(not_http)?;
@@ -94,7 +115,7 @@ fn receive_head(call: &mut Call<RecvResponse>, input: &mut Input) -> io::Result<
 
 /// Refuses a transfer coding that cannot be decoded, which would corrupt the file. A
 /// `Content-Encoding` is part of the file, and is kept.
-fn check_transfer_coding(response: &Response<()>) -> io::Result<()> {
+fn check_transfer_coding(response: &Head<()>) -> io::Result<()> {
     let values = response.headers().get_all(header::TRANSFER_ENCODING).iter();
     for coding in values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')) {
         let coding = String::from_utf8_lossy(coding).trim().to_ascii_lowercase();
@@ -143,14 +164,7 @@ impl Input {
     }
 }
 
-/// A response's body. Reading fails if the connection ends before the body does.
-pub(super) struct Body {
-    /// `None` for an empty body.
-    call: Option<Call<RecvBody>>,
-    input: Input,
-}
-
-impl Read for Body {
+impl Read for Response {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let Some(call) = self.call.as_mut().filter(|_| !buffer.is_empty()) else { return Ok(0) };
         let ends_at_close = call.body_mode() == BodyMode::CloseDelimited;

@@ -9,24 +9,76 @@ mod proxy;
 mod tls;
 mod url;
 
-use std::io::{self, Read};
+use std::io::{self, ErrorKind};
 
-use self::exchange::Answer;
+use rustls::pki_types::CertificateDer;
+
+pub(crate) use self::exchange::Response;
 use self::url::{Scheme, Url};
 
 const REDIRECTS: usize = 50;
 
-pub(super) fn get(address: &str) -> io::Result<impl Read + use<>> {
+/// What to ask of a URL. The default is a plain GET.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub is_head: bool,
+    pub accept: &'a str,
+    /// Sent only to the URL's own scheme, host and port.
+    pub authorization: Option<&'a str>,
+    /// If not zero, asks for the body from this byte on.
+    pub offset: u64,
+    /// Trusted besides the machine's CAs.
+    pub authorities: &'a [CertificateDer<'static>],
+    /// Whether the agent itself asks. Like Docker, it uses no proxy for loopback.
+    pub is_for_agent: bool,
+}
+
+impl Default for Request<'_> {
+    fn default() -> Self {
+        Self {
+            is_head: false,
+            accept: "*/*",
+            authorization: None,
+            offset: 0,
+            authorities: &[],
+            is_for_agent: false,
+        }
+    }
+}
+
+/// Whether the server's certificate was refused.
+pub(crate) fn is_untrusted(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::PermissionDenied
+}
+
+/// Fails unless the server sends the whole file.
+pub(super) fn get(address: &str) -> io::Result<Response> {
+    let response = send(address, &Request::default())?;
+    let status = response.status;
+    if matches!(status, 200 | 203) {
+        return Ok(response);
+    }
+    let who = response.forwarder.map(|it| format!(", or the proxy {it},")).unwrap_or_default();
+    Err(io::Error::other(format!("the server{who} answered with status {status}")))
+}
+
+/// Returns the first response that is not a redirect, whatever its status.
+pub(crate) fn send(address: &str, request: &Request) -> io::Result<Response> {
     let malformed = |why| io::Error::other(format!("its address is malformed: {why}"));
     let first = Url::parse(address).map_err(malformed)?;
     let mut url = first.clone();
     for _ in 0..=REDIRECTS {
-        let proxy = proxy::choose(&url, |name| std::env::var(name).ok())?;
-        let location = match exchange::get(&url, proxy.as_ref())? {
-            Answer::Body(body) => return Ok(body),
-            Answer::Redirect(location) => location,
+        let is_direct = request.is_for_agent && url.endpoint.is_loopback();
+        let proxy = proxy::choose(&url, |name| std::env::var(name).ok().filter(|_| !is_direct))?;
+        let is_elsewhere = url.origin() != first.origin();
+        let authorization = request.authorization.filter(|_| !is_elsewhere);
+        let mut response =
+            exchange::send(&url, proxy.as_ref(), &Request { authorization, ..*request })?;
+        let Some(location) = response.location() else {
+            response.is_from_elsewhere = is_elsewhere;
+            return Ok(response);
         };
-        url = url.join(&location).map_err(|why| {
+        url = url.join(location).map_err(|why| {
             io::Error::other(format!("it redirects to an address that is malformed: {why}"))
         })?;
         if first.scheme == Scheme::Https && url.scheme == Scheme::Http {

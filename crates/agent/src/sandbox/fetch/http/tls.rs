@@ -1,6 +1,7 @@
 //! TLS to a server or a proxy, and which certificates are trusted.
 
-use std::io;
+use std::fmt::Display;
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -11,23 +12,37 @@ use rustls::{CertificateError, ClientConfig, ClientConnection, DigitallySignedSt
 
 use super::connect::Stream;
 
-pub(super) fn secure(mut stream: Box<dyn Stream>, host: &str) -> io::Result<Box<dyn Stream>> {
-    let failed = |why: &dyn std::fmt::Display| io::Error::other(format!("TLS with {host}: {why}"));
-    let name =
-        ServerName::try_from(host.trim_end_matches('.').to_string()).map_err(|it| failed(&it))?;
-    let mut connection = ClientConnection::new(config()?.into(), name).map_err(|it| failed(&it))?;
+/// A refused certificate gives `PermissionDenied`, and a server without TLS `Unsupported`.
+pub(super) fn secure(
+    mut stream: Box<dyn Stream>,
+    host: &str,
+    authorities: &[CertificateDer<'static>],
+) -> io::Result<Box<dyn Stream>> {
+    let failed = |kind, why: &dyn Display| io::Error::new(kind, format!("TLS with {host}: {why}"));
+    let name = ServerName::try_from(host.trim_end_matches('.').to_string())
+        .map_err(|why| failed(ErrorKind::Other, &why))?;
+    let mut connection = ClientConnection::new(config(authorities)?.into(), name)
+        .map_err(|why| failed(ErrorKind::Other, &why))?;
     while connection.is_handshaking() {
-        connection.complete_io(&mut stream).map_err(|it| failed(&it))?;
+        connection.complete_io(&mut stream).map_err(|error| {
+            let kind = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(Error::InvalidCertificate(_)) => ErrorKind::PermissionDenied,
+                Some(Error::InvalidMessage(_)) => ErrorKind::Unsupported,
+                _ => ErrorKind::Other,
+            };
+            failed(kind, &error)
+        })?;
     }
     Ok(Box::new(rustls::StreamOwned::new(connection, stream)))
 }
 
 /// Built for each connection, because one of the task's earlier files may be the CA bundle.
-fn config() -> io::Result<ClientConfig> {
-    let trusted = match std::env::var_os("CURL_CA_BUNDLE").filter(|path| !path.is_empty()) {
+fn config(authorities: &[CertificateDer<'static>]) -> io::Result<ClientConfig> {
+    let mut trusted = match std::env::var_os("CURL_CA_BUNDLE").filter(|path| !path.is_empty()) {
         Some(path) => rustls_native_certs::load_certs_from_paths(Some(path.as_ref()), None),
         None => rustls_native_certs::load_native_certs(),
     };
+    trusted.certs.extend_from_slice(authorities);
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(trusted.certs.iter().cloned());
     if roots.is_empty() {

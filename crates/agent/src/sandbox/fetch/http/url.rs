@@ -65,6 +65,10 @@ impl Endpoint {
         Ok((Self { host, port }, login))
     }
 
+    pub fn is_loopback(&self) -> bool {
+        self.host.eq_ignore_ascii_case("localhost") || self.ip().is_some_and(|ip| ip.is_loopback())
+    }
+
     pub fn ip(&self) -> Option<IpAddr> {
         self.host.parse().ok()
     }

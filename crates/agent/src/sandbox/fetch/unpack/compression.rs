@@ -20,8 +20,8 @@ const PROGRAMS: [(&[u8], &str); 5] = [
 /// reader fails, at the latest at its end.
 pub(super) fn open(archive: &File, start: &[u8]) -> io::Result<Option<Box<dyn Read>>> {
     if start.starts_with(b"\x1f\x8b") {
-        let decoder = GzDecoder::new(BufReader::new(archive.try_clone()?));
-        return Ok(Some(Box::new(BufReader::new(Gzip(Some(decoder))))));
+        let decoder = Gzip::new(BufReader::new(archive.try_clone()?));
+        return Ok(Some(Box::new(BufReader::new(decoder))));
     }
     let Some(&(_, program)) = PROGRAMS.iter().find(|(mark, _)| start.starts_with(mark)) else {
         return Ok(None);
@@ -37,9 +37,15 @@ pub(super) fn open(archive: &File, start: &[u8]) -> io::Result<Option<Box<dyn Re
 }
 
 /// Reads every member, and like gzip ignores zeros after the last. `None` at the end.
-struct Gzip(Option<GzDecoder<BufReader<File>>>);
+pub(crate) struct Gzip<R>(Option<GzDecoder<R>>);
 
-impl Read for Gzip {
+impl<R: BufRead> Gzip<R> {
+    pub fn new(input: R) -> Self {
+        Self(Some(GzDecoder::new(input)))
+    }
+}
+
+impl<R: BufRead> Read for Gzip<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while let Some(member) = self.0.as_mut().filter(|_| !buffer.is_empty()) {
             let count = member.read(buffer).map_err(|error| match error.kind() {

@@ -6,6 +6,8 @@ use nix::sys::time::TimeSpec;
 
 use super::damaged;
 
+const XATTR: &str = "SCHILY.xattr.";
+
 /// The records in order. A key may repeat.
 #[derive(Clone, Default)]
 pub(super) struct Records(Vec<(String, Vec<u8>)>);
@@ -17,7 +19,9 @@ impl Records {
         while bytes.first().is_some_and(|&byte| byte != 0) {
             let (key, value, rest) =
                 split(bytes).ok_or_else(|| damaged("a pax record is malformed"))?;
-            if matches!(key, b"path" | b"linkpath" | b"size" | b"mtime") || key.starts_with(b"GNU.")
+            if matches!(key, b"path" | b"linkpath" | b"size" | b"mtime" | b"uid" | b"gid")
+                || key.starts_with(b"GNU.")
+                || key.starts_with(XATTR.as_bytes())
             {
                 self.0.push((String::from_utf8_lossy(key).into(), value.into()));
             }
@@ -28,6 +32,11 @@ impl Records {
 
     pub fn all(&self, key: &str) -> impl DoubleEndedIterator<Item = &[u8]> {
         self.0.iter().filter(move |(name, _)| name == key).map(|(_, value)| &value[..])
+    }
+
+    /// The names and values of the extended attributes.
+    pub fn xattrs(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.0.iter().filter_map(|(key, value)| Some((key.strip_prefix(XATTR)?, &value[..])))
     }
 
     /// The last value of the key. An empty value counts as absent.

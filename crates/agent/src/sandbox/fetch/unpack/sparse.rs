@@ -7,8 +7,7 @@ use ::tar::{GnuExtSparseHeader, GnuSparseHeader, Header};
 
 use super::pax::{Records, decimal};
 use super::tar::{BLOCK, read_exact};
-use super::{damaged, truncated};
-use crate::sandbox::fetch::tree::Tree;
+use super::{Quota, damaged, truncated};
 
 /// The limit on a sparse file's map, which is held in memory.
 const MAX_EXTENTS: usize = 1 << 20;
@@ -83,7 +82,7 @@ impl Map {
     pub fn write(
         &self,
         data: &mut Take<impl Read>,
-        tree: &mut Tree,
+        quota: &mut dyn Quota,
         file: &mut File,
     ) -> io::Result<()> {
         if self.extents.iter().map(|(_, length)| length).sum::<u64>() != data.limit() {
@@ -91,9 +90,9 @@ impl Map {
         }
         file.set_len(self.size)?;
         for &(offset, length) in self.extents.iter().filter(|(_, length)| *length > 0) {
-            tree.spend(DISK_BLOCK.saturating_sub(length))?;
+            quota.spend(DISK_BLOCK.saturating_sub(length))?;
             file.seek(SeekFrom::Start(offset))?;
-            if tree.fill(file, &mut data.take(length))? < length {
+            if quota.fill(file, &mut data.take(length))? < length {
                 return Err(truncated());
             }
         }

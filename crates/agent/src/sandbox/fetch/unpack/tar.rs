@@ -3,27 +3,23 @@
 //! The `tar` crate reads the fields of a header. Its own walk is not used, because it knows no pax
 //! sparse files, loses pax records after a value with a newline, and accepts a truncated archive.
 
-use std::ffi::OsStr;
-use std::io::{self, ErrorKind, Read};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Take};
 
 use ::tar::Header;
 use nix::sys::time::TimeSpec;
 
 use super::pax::Records;
 use super::sparse::Map;
-use super::{beneath, damaged, in_member, truncated};
-use crate::sandbox::fetch::tree::{Metadata, Tree};
+use super::{Quota, damaged, in_member, truncated};
 
-pub(super) const BLOCK: usize = 512;
+pub(crate) const BLOCK: usize = 512;
 const CHECKSUM: std::ops::Range<usize> = 148..156;
-const UMASK: u32 = 0o022;
 /// The limit on the pax headers and long names before one member, which are held in memory.
 const EXTENSION_BYTES: u64 = 16 << 20;
 
 /// Whether this can start an archive: a header with the right checksum, or an empty archive's end.
-pub(super) fn is_header(block: &[u8]) -> bool {
+pub(crate) fn is_header(block: &[u8]) -> bool {
     if block.len() != BLOCK {
         return false;
     }
@@ -80,43 +76,138 @@ fn skip_padding(archive: &mut dyn Read, size: u64) -> io::Result<()> {
     read_exact(archive, &mut [0; BLOCK][..size.wrapping_neg() as usize % BLOCK])
 }
 
+/// Where an archive may end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Marker,
+    /// After any member. The caller detects truncation by a checksum.
+    AfterMember,
+    /// Also before the first member, or before the last one's padding, as images' layers do.
+    Anywhere,
+}
+
 /// A header, together with the extended headers that precede it.
-struct Member {
+pub(crate) struct Member {
+    pub name: Vec<u8>,
+    pub mode: u32,
+    pub modified: Option<TimeSpec>,
     header: Header,
     records: Records,
-    name: Vec<u8>,
     target: Vec<u8>,
+}
+
+impl Member {
+    /// The ids of its user and its group.
+    pub fn owner(&self) -> io::Result<(u64, u64)> {
+        let id = |key, field| match self.records.number(key)? {
+            Some(id) => Ok(id),
+            None => number(field).map(|id| id as u64),
+        };
+        let fields = self.header.as_old();
+        Ok((id("uid", &fields.uid)?, id("gid", &fields.gid)?))
+    }
+
+    pub fn xattrs(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.records.xattrs()
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        self.records.number("size")?.map_or_else(|| stated_size(&self.header), Ok)
+    }
+}
+
+pub(crate) enum Kind<'a, 'b> {
+    File(Content<'a, 'b>),
+    Directory,
+    HardLink(&'a [u8]),
+    Symlink(&'a [u8]),
+    Fifo,
+    Device,
+}
+
+/// A file's data, which has yet to be read.
+pub(crate) struct Content<'a, 'b> {
+    data: &'a mut Take<&'b mut dyn Read>,
+    map: Option<Map>,
+}
+
+impl Content<'_, '_> {
+    pub fn write(self, quota: &mut dyn Quota, file: &mut File) -> io::Result<()> {
+        match self.map {
+            Some(map) => map.write(self.data, quota, file),
+            None => quota.fill(file, self.data).map(drop),
+        }
+    }
+}
+
+/// Calls `visit` for each member, in order.
+pub(crate) fn walk(
+    archive: &mut dyn Read,
+    ending: Ending,
+    mut visit: impl FnMut(&Member, Kind) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut walk = Walk { archive, modified: None, ending, is_at_start: true };
+    while let Some(member) = walk.next_member()? {
+        walk.extract(&member, &mut visit).map_err(|error| in_member(&member.name, error))?;
+    }
+    Ok(())
+}
+
+pub(crate) enum Listed<'a> {
+    File { offset: u64, size: u64 },
+    Link { target: &'a [u8], is_symbolic: bool },
+}
+
+/// Calls `visit` with the name of each file and link, and skips their data.
+pub(crate) fn list(
+    archive: &mut File,
+    mut visit: impl FnMut(&[u8], Listed) -> io::Result<()>,
+) -> io::Result<()> {
+    if !is_header(&read_block(archive)?) {
+        return Err(io::Error::other("it is not a tar file; if it is compressed, decompress it"));
+    }
+    archive.rewind()?;
+    loop {
+        let ending = Ending::AfterMember;
+        let mut walk = Walk { archive: &mut *archive, modified: None, ending, is_at_start: false };
+        let Some(member) = walk.next_member()? else { return Ok(()) };
+        match member.header.as_old().linkflag[0] {
+            kind @ (b'1' | b'2') => {
+                let is_symbolic = kind == b'2';
+                visit(&member.name, Listed::Link { target: &member.target, is_symbolic })?;
+            }
+            b'3'..=b'6' => {}
+            _ => {
+                let offset = archive.stream_position()?;
+                let size = member.size()?;
+                if size > archive.metadata()?.len().saturating_sub(offset) {
+                    return Err(truncated());
+                }
+                visit(&member.name, Listed::File { offset, size })?;
+                archive.seek(SeekFrom::Start(offset + size.next_multiple_of(BLOCK as u64)))?;
+            }
+        }
+    }
 }
 
 struct Walk<'a> {
     archive: &'a mut dyn Read,
     /// The time that a global pax header gives every later member.
     modified: Option<TimeSpec>,
-    has_checksum: bool,
+    ending: Ending,
     is_at_start: bool,
-}
-
-/// With `has_checksum`, the caller detects truncation, so the archive may lack its end marker.
-pub(super) fn unpack(
-    archive: &mut dyn Read,
-    into: &Path,
-    tree: &mut Tree,
-    has_checksum: bool,
-) -> io::Result<()> {
-    let mut walk = Walk { archive, modified: None, has_checksum, is_at_start: true };
-    while let Some(member) = walk.next_member()? {
-        walk.extract(&member, into, tree).map_err(|error| in_member(&member.name, error))?;
-    }
-    Ok(())
 }
 
 impl Walk<'_> {
     fn next_header(&mut self) -> io::Result<Option<Header>> {
         let block = read_block(self.archive)?;
+        if block.is_empty() && self.ending == Ending::Anywhere {
+            return Ok(None);
+        }
         if std::mem::take(&mut self.is_at_start) && !is_header(&block) {
             return Err(io::Error::other("it is compressed, but is not a tar archive"));
         }
-        if block.is_empty() && self.has_checksum {
+        if block.is_empty() && self.ending == Ending::AfterMember {
             Ok(None)
         } else if block.len() < BLOCK {
             Err(truncated())
@@ -144,7 +235,11 @@ impl Walk<'_> {
                 let target = records.get("linkpath").map(Vec::from).or(long_target);
                 let target =
                     target.unwrap_or_else(|| header.link_name_bytes().unwrap_or_default().into());
-                return Ok(Some(Member { header, records, name, target }));
+                let fields = header.as_old();
+                let mode = number(&fields.mode).map_err(|why| in_member(&name, why))? as u32;
+                let own_time = number(&fields.mtime).ok().map(|seconds| TimeSpec::new(seconds, 0));
+                let modified = records.modified().or(self.modified).or(own_time);
+                return Ok(Some(Member { name, mode, modified, header, records, target }));
             }
             let size = stated_size(&header)?;
             if size > EXTENSION_BYTES - held {
@@ -180,40 +275,35 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn extract(&mut self, member: &Member, into: &Path, tree: &mut Tree) -> io::Result<()> {
-        let Member { header, records, name, target } = member;
-        let fields = header.as_old();
-        let path = beneath(into, name);
-        let own_time = number(&fields.mtime).ok().map(|seconds| TimeSpec::new(seconds, 0));
-        let modified = records.modified().or(self.modified).or(own_time);
-        let metadata = Metadata { mode: number(&fields.mode)? as u32 & !UMASK, modified };
-        let kind = fields.linkflag[0];
+    fn extract(
+        &mut self,
+        member: &Member,
+        visit: &mut impl FnMut(&Member, Kind) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let Member { header, records, name, target, .. } = member;
+        let kind = header.as_old().linkflag[0];
         // No data follows these, whatever size they state.
         match kind {
-            b'1' => return tree.hard_link(&path, &beneath(into, target)),
-            b'2' => return tree.symlink(&path, OsStr::from_bytes(target).as_ref(), metadata),
-            b'3' | b'4' => {
-                return Err(io::Error::other("it is a device, which only root may make"));
-            }
-            b'5' => return tree.directory(&path, metadata),
-            b'6' => return tree.fifo(&path, metadata),
+            b'1' => return visit(member, Kind::HardLink(target)),
+            b'2' => return visit(member, Kind::Symlink(target)),
+            b'3' | b'4' => return visit(member, Kind::Device),
+            b'5' => return visit(member, Kind::Directory),
+            b'6' => return visit(member, Kind::Fifo),
             _ => {}
         }
-        let size = records.number("size")?.map_or_else(|| stated_size(header), Ok)?;
+        let size = member.size()?;
         let old_map = (kind == b'S').then(|| Map::of_header(header, self.archive)).transpose()?;
-        let mut data = (&mut *self.archive).take(size);
+        let archive: &mut dyn Read = &mut *self.archive;
+        let mut data = archive.take(size);
         match kind {
             // A volume's label.
             b'V' => {}
             // The data lists the directory, for an incremental backup.
-            b'D' => tree.directory(&path, metadata)?,
-            0 | b'0' if name.ends_with(b"/") => tree.directory(&path, metadata)?,
+            b'D' => visit(member, Kind::Directory)?,
+            0 | b'0' if name.ends_with(b"/") => visit(member, Kind::Directory)?,
             0 | b'0' | b'7' | b'S' => {
                 let map = old_map.or(Map::of_records(records, &mut data)?);
-                tree.file(&path, metadata, |tree, file| match map {
-                    Some(map) => map.write(&mut data, tree, file),
-                    None => tree.fill(file, &mut data).map(drop),
-                })?;
+                visit(member, Kind::File(Content { data: &mut data, map }))?;
             }
             b'M' => return Err(continued()),
             _ => return Err(io::Error::other(format!("its type {:?} is unknown", kind as char))),
@@ -222,7 +312,9 @@ impl Walk<'_> {
         if data.limit() > 0 {
             return Err(truncated());
         }
-        skip_padding(self.archive, size)
+        // If the input has ended, the next header is missing too, and the walk ends.
+        let padded = skip_padding(self.archive, size);
+        if self.ending == Ending::Anywhere { Ok(()) } else { padded }
     }
 }
 

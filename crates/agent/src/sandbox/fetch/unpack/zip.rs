@@ -12,7 +12,7 @@ use ::zip::result::ZipError;
 use ::zip::{ExtraField, HasZipMetadata, ZipArchive};
 use nix::sys::time::TimeSpec;
 
-use super::{beneath, damaged, in_member};
+use super::{Quota, beneath, damaged, in_member};
 use crate::sandbox::fetch::tree::{Metadata, Tree};
 
 /// The systems that an entry may say it was made on.

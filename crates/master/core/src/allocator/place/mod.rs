@@ -4,6 +4,7 @@
 //! finds none, and then keeps the best as a shortlist for the demand's further tasks.
 
 mod by_domain;
+mod images;
 pub(super) mod sources;
 pub(super) mod take;
 
@@ -11,7 +12,7 @@ use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use allot_model::Quantities;
+use allot_model::{ImageKey, Quantities};
 
 use self::by_domain::DomainHeap;
 use self::sources::{FEW, Scope, Source};
@@ -42,7 +43,7 @@ struct Cost {
     rescinds: bool,
     /// A role's own reservation is of use to nobody else, so it is used first.
     unreserved: bool,
-    /// See [`placement_cost`].
+    /// See [`placement_cost`]. It is lower if the agent has the image.
     placement: i64,
     agent: AgentKey,
 }
@@ -76,6 +77,7 @@ pub(crate) struct Search<'a> {
     index: &'a AgentIndex,
     demand: &'a DemandEntry,
     quota: &'a Quota,
+    image: Option<ImageKey>,
     /// Whether to accept agents on which the demand's framework is penalised.
     even_if_penalised: bool,
     even_if_avoided: bool,
@@ -116,6 +118,7 @@ impl<'a> Search<'a> {
             index,
             demand,
             quota,
+            image: demand.spec.image.as_deref().map(ImageKey::of),
             even_if_penalised,
             even_if_avoided: false,
             fits_where_penalised: Cell::new(false),
@@ -180,7 +183,7 @@ impl<'a> Search<'a> {
             crowding: demand.constraints.crowding(&row.location),
             rescinds,
             unreserved: !own.any(|it| !shape.least(&it.idle).is_empty()),
-            placement: placement_cost(row, shape, self.policy()),
+            placement: placement_cost(row, shape, self.policy()) - self.image_bonus(row),
             agent,
         })
     }
@@ -188,8 +191,8 @@ impl<'a> Search<'a> {
     /// Finds a good agent for the task among those of `scope` and those in `also`. Returns `None`
     /// only if the task fits on none of them.
     ///
-    /// `also` lists a few agents on which the demand's role has a reservation. They are compared
-    /// even if the sample would miss them.
+    /// `also` lists a few agents on which the demand's role has a reservation, or that have its
+    /// image. They are compared even if the sample would miss them.
     pub fn among(
         &self,
         scope: Scope,

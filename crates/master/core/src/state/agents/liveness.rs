@@ -107,6 +107,7 @@ impl State {
         self.log_agent(agent, "disconnected", "");
         self.withdraw_from_offer(agent, "its agent disconnected");
         self.set_condition(agent, Condition::default());
+        self.set_images(agent, Default::default());
     }
 
     pub fn withdraw_from_offer(&mut self, agent: AgentKey, reason: &str) {

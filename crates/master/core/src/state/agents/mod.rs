@@ -2,6 +2,7 @@
 
 pub(super) mod attributes;
 mod credentials;
+mod images;
 mod liveness;
 mod losses;
 pub(super) mod maintenance;
@@ -17,6 +18,7 @@ use allot_model::{AgentId, InstanceId, Maintenance, Quantities, Resources, TaskI
 
 use self::attributes::{AttributeIndex, Location};
 use self::credentials::Credentials;
+use self::images::ImageIndex;
 use self::losses::Losses;
 use self::watch_log::AgentLog;
 use super::accounting::Allocation;
@@ -36,6 +38,8 @@ pub(crate) struct Agent {
     pub instance: Option<InstanceId>,
     /// What it reports of its health, and of its measured overhead.
     pub condition: Condition,
+    /// The images that it has reported. Empty while it is not connected.
+    pub images: BTreeSet<allot_model::ImageKey>,
     /// Closed to new tasks, by an operator or by a drain that has begun.
     pub cordoned: bool,
     /// A stored revocation here waits for its claimant to come back.
@@ -132,6 +136,7 @@ pub(crate) struct Agents {
     /// fault.
     pub timeouts_paused_until: Time,
     pub losses: Losses,
+    pub images: ImageIndex,
     pub set_aside: u64,
     /// An entry stays even after its agent has been forgotten.
     pub maintenance: BTreeMap<AgentId, Maintenance>,
@@ -165,6 +170,7 @@ impl Agents {
             session: None,
             instance: None,
             condition: Condition::default(),
+            images: BTreeSet::new(),
             overhead: Quantities::default(),
             overcommitted: Quantities::default(),
             executors: BTreeMap::new(),
