@@ -2,6 +2,8 @@
 //! ordinary user. These run on cgroup v1 and on v2.
 
 mod devices;
+mod images;
+mod mounts;
 mod uncontained;
 
 use std::fs;
