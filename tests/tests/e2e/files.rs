@@ -2,7 +2,7 @@
 
 mod archives;
 mod downloads;
-mod servers;
+pub mod servers;
 
 use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader, Read, Write};

@@ -22,6 +22,7 @@ mod gone;
 mod group;
 mod health;
 mod housekeeping;
+mod images;
 mod isolation;
 mod jobs;
 mod leaving;

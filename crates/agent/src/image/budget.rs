@@ -13,7 +13,7 @@ pub(super) const DIRECTORY_BYTES: u64 = 4096;
 /// What a hard link to a file of the parent tree counts for.
 pub(super) const LINK_BYTES: u64 = 64;
 /// The disk is checked again after this many bytes.
-pub(super) const CHECK_EVERY: u64 = 8 * MIB;
+const CHECK_EVERY: u64 = 8 * MIB;
 
 pub(super) fn too_large(limit: u64) -> Failure {
     let limit = format_size_rounded(limit);

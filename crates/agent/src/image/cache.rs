@@ -4,6 +4,8 @@
 //! registry again. The agent's loop calls this module, so no I/O happens under its lock.
 
 mod eviction;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::{self, Permissions};

@@ -215,12 +215,12 @@ impl Pull {
         parent: Option<&Tree>,
         layer: &Layer,
     ) -> Result<Arc<Tree>, Failure> {
-        let registry = match &self.wanted.source {
-            ImageSource::Registry { registry, .. } => Some(registry.clone()),
-            ImageSource::Archive { .. } => None,
+        let origin = match &self.wanted.source {
+            ImageSource::Registry { registry, .. } => registry.clone(),
+            ImageSource::Archive { .. } => format!("archive of {}", self.wanted.principal),
         };
         let name = parent.map(|it| it.name.clone());
-        let recipe = Recipe { parent: name, registry, layer: layer.digest.clone() };
+        let recipe = Recipe { parent: name, origin, layer: layer.digest.clone() };
         match self.cache.find(recipe, &self.progress)? {
             Lookup::Found(tree) => {
                 if !source.vouches_for(layer)? {
@@ -240,10 +240,11 @@ impl Pull {
         layer: &Layer,
     ) -> Result<Arc<Tree>, Failure> {
         let Self { cache, progress, .. } = self;
-        let check = || progress.check().and_then(|()| cache.make_room());
+        let check = || progress.check().and_then(|()| cache.make_room(0));
         let inherited = parent.map_or(0, |it| it.total_bytes);
         let mut budget = Budget::new(cache.settings.max_size, inherited, &check);
-        check()?;
+        // Do not download a layer that cannot fit.
+        cache.make_room(layer.size)?;
         let root = start_tree(&claim.dir.root(), parent, &mut budget).map_err(Failure::of_cache)?;
         self.read_layer(source, layer, |tar| tree::apply(&root, tar, &mut budget))?;
         claim.finish(budget.used)

@@ -31,8 +31,9 @@ const GRANT: &str = "grant-";
 pub(super) struct Recipe {
     /// The name of the tree beneath.
     pub parent: Option<String>,
-    /// The registry that sent the layer. `None` for an archive.
-    pub registry: Option<String>,
+    /// The registry that sent the layer, or the principal whose archive held it. Origins share no
+    /// trees, so that a slow one cannot hold up the others by claiming to have their layers.
+    pub origin: String,
     pub layer: String,
 }
 

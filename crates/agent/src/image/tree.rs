@@ -4,6 +4,9 @@
 //! kernel is given one name at a time, and never follows a link. A file is replaced and never
 //! changed, because it may be a hard link into the parent tree.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Permissions};

@@ -1,6 +1,6 @@
 //! The operator's calls about container images.
 
-use allot_model::{Refusal, RefusalKind};
+use allot_model::{Features, Refusal, RefusalKind};
 use allot_proto::v1::ListPullsRequest;
 use allot_proto::v1::images_client::ImagesClient;
 
@@ -28,6 +28,9 @@ impl Operator {
         &self,
         request: &api::ResolveImageRequest,
     ) -> Result<api::ResolveImageResponse, Error> {
+        let mut needs = Features::default();
+        needs.images = true;
+        Error::unless_known(needs, self.status().await?.features.unwrap_or_default().into())?;
         self.wait(rpc!(ImagesClient::resolve_image, request.clone())).await
     }
 

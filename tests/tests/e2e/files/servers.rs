@@ -23,7 +23,7 @@ pub enum Protocol {
 /// Self-signed, and marked as an authority, as by `openssl req -x509`.
 pub struct Certificate {
     pub pem: String,
-    config: Arc<ServerConfig>,
+    pub config: Arc<ServerConfig>,
 }
 
 impl Certificate {

@@ -8,11 +8,10 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use allot_model::units::format_size_rounded;
+use allot_model::units::{MIB, format_size_rounded};
 use tracing::{debug, warn};
 
 use super::{Cache, Entry, Index, Tree};
-use crate::image::budget::CHECK_EVERY;
 use crate::image::stored::TreeDir;
 use crate::image::{Failure, Fault};
 use crate::sandbox::space::Space;
@@ -20,6 +19,8 @@ use crate::sandbox::space::Space;
 /// A tree is kept at least this long after its last use, so that it outlasts the pause between
 /// two tasks. A last use is also written to the disk at most this often.
 const MIN_KEPT: Duration = Duration::from_secs(60);
+/// Pulls stop this far above the reserve, since each checks the disk only now and then.
+const MARGIN: u64 = 256 * MIB;
 
 pub(super) fn remove(dir: &TreeDir) {
     if let Err(error) = dir.remove() {
@@ -59,18 +60,19 @@ impl Cache {
         self.begin_sync();
     }
 
-    /// Evicts until a pull may write a little more. A pull never uses the agent's reserve, because
-    /// other tenants' results would be removed to restore it.
-    pub(in crate::image) fn make_room(&self) -> Result<(), Failure> {
+    /// Evicts until a pull may write this many bytes, and a little more. A pull never uses the
+    /// agent's reserve, because other tenants' results would be removed to restore it.
+    pub(in crate::image) fn make_room(&self, bytes: u64) -> Result<(), Failure> {
         loop {
             let Space { free, total } = self.space();
-            if free >= self.reserve.min(total / 2).saturating_add(CHECK_EVERY) {
+            let kept = self.reserve.min(total / 2) + MARGIN.min(total / 16);
+            if free.saturating_sub(bytes) >= kept {
                 return Ok(());
             }
             if !self.evict_one(SystemTime::now(), true) {
                 let free = format_size_rounded(free);
                 let why =
-                    format!("the agent has {free} of disk free, and keeps its --disk-reserve");
+                    format!("it does not fit: the agent has {free} free, including its --disk-reserve");
                 return Err(Fault::Disk.because(why));
             }
         }

@@ -230,6 +230,11 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
             let report = Report::Condition(Condition { set_aside, ..Condition::default() });
             world.input(Input::Agent(world.agents[name].session, report));
         }
+        ["caches", image] => {
+            let cached = [allot_model::ImageKey::of(image)].into();
+            let report = Report::Images(allot_model::ImageReport { cached, pulls: Vec::new() });
+            world.input(Input::Agent(world.agents[name].session, report));
+        }
         ["messages", executor] => world
             .input(Input::Agent(world.agents[name].session, Report::Message(message(executor)))),
         ["reports", id, health @ ("healthy" | "unhealthy")] => {
@@ -316,6 +321,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             demand.requires = options.get("requires").unwrap_or_default();
             demand.needs = options.get("needs").unwrap_or_default();
             demand.user = options.get("user");
+            demand.image = options.get("image");
             demand.avoid = options.list("avoid");
             demand.avoid_failing = options.text("failing") == Some("avoided");
             demand.wait_for_other_agents = options.get("waits").unwrap_or(true);
