@@ -269,6 +269,14 @@ fn tokens() {
 }
 
 #[test]
+fn secrets() {
+    assert_json(
+        json::Secret::from(api::SecretView { set_unix_micros: SECOND, ..Default::default() }),
+        r#"{"name": "", "owner": null, "state": "key_missing", "key_id": "", "set_at": TIME}"#,
+    );
+}
+
+#[test]
 fn jobs() {
     let indices = vec![api::IndexRange { first: 0, last: 3 }];
     let run = api::JobRun {
