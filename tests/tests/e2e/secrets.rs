@@ -63,7 +63,7 @@ fn a_value_reaches_only_its_owners_tasks_and_is_in_no_directory_backup_or_log() 
     fails_with(run_as(&cluster, &alice, &show("db=PW")), &format!("{remedy}`"));
     let job = format!(
         "name = 'db'\nkind = 'service'\nsecrets = ['db=PW']\nmin_healthy = '10ms'\n\
-         command = '{SHOW}; exec sleep 600'\n[health]\ncommand = 'true'\ninterval = '50ms'"
+         command = '{SHOW}; exec sleep 600'\n[health]\ncommand = 'true'\ninterval = '100ms'"
     );
     let job = file(&cluster, "db.toml", job);
     fails_with(cluster.allot(&alice, &format!("job run {job}")), &format!("line 3: {remedy}`"));
