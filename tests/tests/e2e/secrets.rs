@@ -125,6 +125,34 @@ fn credentials_of_the_first_release_work_and_renewing_them_saves_their_key() {
     assert_eq!(state(&mut cluster), "key_missing");
 }
 
+#[test]
+fn a_follower_with_another_key_is_named_before_it_leads() {
+    let mut cluster = Secured::start(3);
+    let followers = |cluster: &Secured, problem: bool| {
+        let views = cluster.admin("masters --json").json();
+        let views = views.as_array().unwrap().iter().filter(|it| it["state"] == "follower");
+        let is_named = |it: &&serde_json::Value| it["problem"].to_string().contains("secrets.key");
+        Vec::from_iter(views.filter(|it| is_named(it) == problem).map(|it| it["address"].clone()))
+    };
+    wait_until("both followers have the key", || followers(&cluster, false).len() == 2);
+    let address = followers(&cluster, false).remove(0);
+    cluster.put(&cluster.file("127.0.0.1/secrets.key"), &allot_master::new_secrets_key());
+    cluster.restart_master(cluster.addresses.iter().position(|it| address == *it).unwrap());
+    wait_until("a follower is named", || !followers(&cluster, true).is_empty());
+}
+
+#[test]
+#[ignore = "needs root, and user namespaces"]
+fn a_file_has_the_exact_bytes_and_is_not_on_the_agents_disk() {
+    let cluster = Cluster::start();
+    cluster.allot(["secret", "set", "key", &file(&cluster, "value", b"\xff\0-hunter\n")]).success();
+    let script = "od -An -tx1 $ALLOT_SECRETS/key; stat -fc %T $ALLOT_SECRETS/key; exec sleep 600";
+    let run = cluster.spawn(["run", "--secret", "key", "--", "sh", "-c", script]);
+    run.wait_for_output("tmpfs");
+    assert_eq!(run.stdout(), " ff 00 2d 68 75 6e 74 65 72 0a\ntmpfs\n");
+    assert_nowhere_in(cluster.agents[0].daemon.data_dir(), "-hunter");
+}
+
 /// Restores a backup of the master in place of its data directory. Returns the old key file.
 fn restore(cluster: &mut Cluster) -> Vec<u8> {
     let backup = cluster.scratch().join("backup").display().to_string();

@@ -81,7 +81,7 @@ impl Spec {
 }
 
 fn time(span: Duration) -> String {
-    format!("{span:?}")
+    if span.is_zero() { "0s".into() } else { format!("{span:?}") }
 }
 
 impl Service {

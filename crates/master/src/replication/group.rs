@@ -282,6 +282,7 @@ impl Group {
             is_leader,
             last_log: last_log.map(wire::write_id),
             members: membership.iter().flat_map(|it| it.nodes()).map(|(&node, _)| node).collect(),
+            secrets_key_ids: self.network.keyring.ids(),
         }
     }
 

@@ -22,6 +22,14 @@ const CLOSE_ENOUGH: u64 = 50;
 pub(super) const REPLACED: &str = "it has lost the member's data directory, and is kept out; \
     'allot masters remove' it, then 'allot masters add' it";
 
+const OTHER_KEY: &str = "its secrets.key differs from the leader's, so secrets would stop working \
+    if it led; give both the same file";
+
+/// Whether each member can decrypt what the other encrypts. One that names no key is not compared.
+fn can_share_secrets(own: &[String], other: &[String]) -> bool {
+    own.first().zip(other.first()).is_none_or(|(a, b)| other.contains(a) && own.contains(b))
+}
+
 fn refuse<T>(why: impl Into<String>) -> Result<T, Status> {
     Err(Status::failed_precondition(why))
 }
@@ -57,6 +65,7 @@ impl Group {
         let best = answers.iter().flatten().map(end).max().unwrap_or_default();
         // A deposed leader's log may be longer than the newest log, and still counts as behind.
         let lag = |it: &Greeting| best.1.saturating_sub(end(it).1).max(u64::from(end(it) != best));
+        let own_keys = self.network.keyring.ids();
         let view =
             |((node, address), answer): ((Option<u64>, &String), Result<Greeting, Status>)| {
                 let (state, problem) = match &answer {
@@ -80,6 +89,11 @@ impl Group {
                         MasterState::Learner,
                         "it has no vote until 'allot masters add' has completed".into(),
                     ),
+                    Ok(it)
+                        if it.has_leader && !can_share_secrets(&own_keys, &it.secrets_key_ids) =>
+                    {
+                        (MasterState::Follower, OTHER_KEY.into())
+                    }
                     Ok(it) if it.has_leader => (MasterState::Follower, String::new()),
                     Ok(_) => (MasterState::Follower, "it hears from no leader".into()),
                 };

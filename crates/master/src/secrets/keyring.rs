@@ -138,6 +138,12 @@ impl Keyring {
         if self.keys.read().is_empty() { self.add(&[random()]) } else { Ok(()) }
     }
 
+    /// With credentials, the ids of the keys, for comparing them with another member's.
+    pub(crate) fn ids(&self) -> Vec<String> {
+        let keys = self.keys.read();
+        keys.iter().filter(|_| self.peer_key.is_some()).map(|key| key.id.clone()).collect()
+    }
+
     /// The keys that a leader sends to the other members. Keys from credentials are never sent.
     pub(crate) fn shared(&self) -> Vec<Vec<u8>> {
         let keys = self.keys.read();

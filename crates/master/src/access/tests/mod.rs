@@ -3,6 +3,7 @@
 mod agents;
 mod any_message;
 mod owners;
+mod secrets;
 mod table;
 
 use std::sync::Arc;
