@@ -14,6 +14,7 @@ const API: &[&str] = &[
     "allot/v1/operator.proto",
     "allot/v1/scheduler.proto",
     "allot/v1/secrets.proto",
+    "allot/v1/volumes.proto",
 ];
 const STORE: [&str; 4] = [
     "allot/store/jobs.proto",

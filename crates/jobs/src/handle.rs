@@ -14,6 +14,7 @@ use crate::images;
 use crate::owners::{Cluster, Owners};
 use crate::read_limits::ReadLimits;
 use crate::scheduler::{Effects, Owner, Scheduler, check_owner};
+use crate::volumes::{OwnVolumes, has_volumes};
 
 const PAGE: usize = 500;
 /// How long a call may take. A scheduler takes no calls while it loads its jobs.
@@ -124,6 +125,7 @@ impl Jobs {
         self.throttled_call(&caller, async {
             let owner = self.owner_for(&caller, &request)?;
             self.check_secrets(&caller, &owner, task_in(&request)).await?;
+            let (request, _) = self.check_volumes(&owner, request).await?;
             let grant = caller.clone();
             let read = move |it: &Scheduler, _| it.plan(grant.as_deref(), request);
             let (mut plan, question) = self.read(&caller, &owner, read).await?;
@@ -149,6 +151,7 @@ impl Jobs {
         self.call(async {
             let owner = self.owner_for(&caller, &request)?;
             self.check_secrets(&caller, &owner, task_in(&request)).await?;
+            let request = self.provide_volumes(&caller, &owner, request).await?;
             self.write(&owner, move |scheduler, now| scheduler.run(now, caller.as_deref(), request))
                 .await
         })
@@ -196,6 +199,7 @@ impl Jobs {
                 let task = self.read(&caller, &owner, move |it, _| it.task_of(&name)).await?;
                 self.check_secrets(&caller, &owner, Some(task)).await?;
             }
+            self.provide_volumes_for_change(&caller, &owner, &name, change).await?;
             self.write(&owner, move |scheduler, now| {
                 let effects = scheduler.change(now, caller.as_deref(), &name, change)?;
                 Ok((scheduler.view(now, &name)?, effects))
@@ -203,6 +207,59 @@ impl Jobs {
             .await
         })
         .await
+    }
+
+    async fn volumes_of(&self, owner: &Owner) -> Result<OwnVolumes, Error> {
+        OwnVolumes::list(self.owners.cluster.operator(owner.clone()).await?).await
+    }
+
+    /// Checks the volumes that the job names. Also returns the owner's volumes, if the job has any.
+    async fn check_volumes(
+        &self,
+        owner: &Owner,
+        mut request: api::RunJobRequest,
+    ) -> Result<(api::RunJobRequest, Option<OwnVolumes>), Error> {
+        let Some(spec) = request.spec.as_mut().filter(|it| has_volumes(it)) else {
+            return Ok((request, None));
+        };
+        let volumes = self.volumes_of(owner).await?;
+        volumes.check(spec)?;
+        Ok((request, Some(volumes)))
+    }
+
+    /// Like `check_volumes`, and creates the instance volumes unless the job would be refused.
+    async fn provide_volumes(
+        &self,
+        caller: &Caller,
+        owner: &Owner,
+        request: api::RunJobRequest,
+    ) -> Result<api::RunJobRequest, Error> {
+        let (request, volumes) = self.check_volumes(owner, request).await?;
+        if let Some(volumes) = volumes {
+            let grant = caller.clone();
+            let trial = request.clone();
+            let read = move |it: &Scheduler, _| it.volumes_for_run(grant.as_deref(), trial);
+            volumes.provide(self.read(caller, owner, read).await?).await?;
+        }
+        Ok(request)
+    }
+
+    async fn provide_volumes_for_change(
+        &self,
+        caller: &Caller,
+        owner: &Owner,
+        name: &str,
+        change: JobChange,
+    ) -> Result<(), Error> {
+        // Anyone can fill the queue of reads, which must not delay stopping a job.
+        if matches!(change, JobChange::Stop(_) | JobChange::Remove(_)) {
+            return Ok(());
+        }
+        let grant = caller.clone();
+        let name = name.to_string();
+        let read = move |it: &Scheduler, _| it.volumes_for_change(grant.as_deref(), &name, change);
+        let wanted = self.read(caller, owner, read).await?;
+        if wanted.is_empty() { Ok(()) } else { self.volumes_of(owner).await?.provide(wanted).await }
     }
 
     /// The job's owner, or the caller if the job is new. A caller who may not change the job is

@@ -25,6 +25,7 @@ mod schedule;
 mod scheduler;
 mod service;
 mod spec;
+mod volumes;
 
 pub use discovery::host_and_port;
 pub use handle::Jobs;

@@ -1,13 +1,16 @@
 //! Checks a job's `JobSpec` message, fills in its defaults, and compares two versions of it.
 
 mod differences;
+mod instance_volumes;
 
 use std::time::Duration;
 
 use allot_sdk::api::cron_spec::Overlap;
 use allot_sdk::api::job_spec::Kind as WireKind;
 use allot_sdk::batch::{Policy, RetryPolicy};
-use allot_sdk::{Constraint, Invalid, RoleName, Task, TaskTemplate, api, limits};
+use allot_sdk::{
+    Constraint, Invalid, RoleName, Task, TaskTemplate, WAIT_FOR_AGENT_LABEL, api, limits,
+};
 
 use crate::JOB_LABEL;
 use crate::schedule::Schedule;
@@ -44,6 +47,8 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug)]
 pub struct Service {
     pub max_down: u64,
+    /// Whether an instance may start only once its last task is known to have ended.
+    pub stop_first: bool,
     pub batch: u64,
     pub min_healthy: Duration,
     pub deadline: Duration,
@@ -99,8 +104,16 @@ fn at_least_one(key: &'static str, number: u64) -> Result<u64, Invalid> {
 }
 
 impl Service {
-    fn read(it: &api::ServiceSpec) -> Result<Self, Invalid> {
+    fn read(it: &api::ServiceSpec, has_instance_volumes: bool) -> Result<Self, Invalid> {
         let max_down = it.max_down.unwrap_or(1);
+        let stop_first = it.stop_first || has_instance_volumes;
+        if stop_first && max_down == 0 {
+            return Err(Invalid::in_field(
+                "max_down",
+                "0 starts a replacement beside its original, which stop_first, or a volume that is \
+                 not shared, rules out; use at least 1",
+            ));
+        }
         let min_healthy = span("min_healthy", it.min_healthy_millis, 3)?;
         let deadline = span("update.deadline", it.deadline_millis, 300)?;
         if deadline <= min_healthy {
@@ -119,6 +132,7 @@ impl Service {
         let batch = at_least_one("update.batch", it.batch.unwrap_or(max_down.max(1)))?;
         Ok(Self {
             max_down,
+            stop_first,
             batch,
             min_healthy,
             deadline,
@@ -161,7 +175,9 @@ impl Spec {
                     "it is missing; write \"service\", \"batch\" or \"cron\"",
                 ));
             }
-            Some(WireKind::Service(it)) => Kind::Service(Service::read(it)?),
+            Some(WireKind::Service(it)) => {
+                Kind::Service(Service::read(it, !message.instance_volumes.is_empty())?)
+            }
             Some(WireKind::Batch(it)) => Kind::Batch(read_policy(it)?),
             Some(WireKind::Cron(_)) if !message.after.is_empty() => {
                 return Err(Invalid::in_field(
@@ -216,7 +232,7 @@ impl Spec {
     pub fn check_count(&self, count: u64) -> Result<(), Invalid> {
         let allowed = if self.service().is_some() { 0..=INSTANCES } else { 1..=INDICES };
         if allowed.contains(&count) {
-            return Ok(());
+            return self.check_instance_volumes(count);
         }
         let (least, most) = allowed.into_inner();
         Err(Invalid::in_field("count", format!("a {} job has {least} to {most}", self.kind_name())))
@@ -258,6 +274,12 @@ impl Spec {
     pub fn has_same_tasks(&self, other: &Self) -> bool {
         (&self.task, &self.constraints, &self.role, self.message.priority)
             == (&other.task, &other.constraints, &other.role, other.message.priority)
+            && self.stops_first() == other.stops_first()
+            && self.instance_mounts(0).eq(other.instance_mounts(0))
+    }
+
+    fn stops_first(&self) -> bool {
+        self.service().is_some_and(|it| it.stop_first)
     }
 
     /// Whether a task that failed under `old` might succeed under this. A new priority or
@@ -277,6 +299,7 @@ impl Spec {
         let task = task.checkpoints(self.task.checkpoints || self.service().is_some());
         // A service is down while it waits, so it takes any agent, even one where it has failed.
         let task = task.wait_for_other_agents(self.service().is_none());
+        let task = if self.stops_first() { task.label(WAIT_FOR_AGENT_LABEL, "true") } else { task };
         self.constraints.iter().cloned().fold(task, Task::constraint)
     }
 

@@ -17,6 +17,7 @@ mod secret;
 mod task;
 mod timestamp;
 mod token;
+mod volume;
 
 pub use agent::{Agent, AgentChanges, Maintenance};
 pub use amounts::{Amounts, Capacity, Named};
@@ -29,6 +30,7 @@ pub use secret::Secret;
 pub use task::{Task, TopRow, Usage, has_ended};
 pub use timestamp::Timestamp;
 pub use token::{AgentCredential, Grant, Token};
+pub use volume::Volume;
 
 /// `TASK_STATE_RUNNING` becomes `running`. A value newer than this program is `unknown`.
 fn enum_word(name: &str, prefix: &str) -> String {

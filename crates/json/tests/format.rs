@@ -331,3 +331,21 @@ fn jobs() {
         r#"{"index": 0, "task_id": "", "hostname": "", "address": "", "ports": [80]}"#,
     );
 }
+
+#[test]
+fn volume() {
+    let volume = api::Volume {
+        id: "v1-2".into(),
+        name: "db".into(),
+        size_bytes: 2048,
+        created_unix_micros: SECOND,
+        ..Default::default()
+    };
+    let state = api::VolumeState::Unplaced.into();
+    assert_json(
+        json::Volume::from(api::VolumeView { volume: Some(volume), state, ..Default::default() }),
+        r#"{"name": "db", "id": "v1-2", "owner": null, "state": "unplaced", "size": 2048,
+        "used": null, "shared": false, "agent_id": null, "hostname": null, "role": null,
+        "tasks": [], "created_at": TIME}"#,
+    );
+}

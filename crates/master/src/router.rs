@@ -11,6 +11,7 @@ use allot_proto::v1::masters_server::{self, MastersServer};
 use allot_proto::v1::operator_server::{self, OperatorServer};
 use allot_proto::v1::scheduler_server::{self, SchedulerServer};
 use allot_proto::v1::secrets_server::{self, SecretsServer};
+use allot_proto::v1::volumes_server::{self, VolumesServer};
 use allot_proto::{LEADER_KEY, MASTERS_KEY};
 use axum::Router;
 use axum::extract::{Request, State};
@@ -32,7 +33,7 @@ use crate::replication::{self, Group, GroupStatus};
 use crate::secrets::Delivery;
 use crate::services::{
     AccessService, ImagesService, MastersService, OperatorService, Records, SecretsService,
-    SessionService,
+    SessionService, VolumesService,
 };
 use crate::{Config, Error, layers};
 
@@ -44,6 +45,7 @@ const LEADER_SERVICES: &[&str] = &[
     access_server::SERVICE_NAME,
     scheduler_server::SERVICE_NAME,
     secrets_server::SERVICE_NAME,
+    volumes_server::SERVICE_NAME,
     agent_link_server::SERVICE_NAME,
     images_server::SERVICE_NAME,
     operator_server::SERVICE_NAME,
@@ -161,11 +163,13 @@ impl MasterRouter {
         let secrets = SecretsService::new(engine.clone(), self.delivery.clone());
         self.auth.set_engine(engine.clone());
         let images = ImagesService { engine: engine.clone(), secrets: secrets.clone() };
+        let volumes = VolumesServer::new(VolumesService { engine: engine.clone() });
         let scheduler =
             SchedulerServer::new(sessions.clone()).max_decoding_message_size(WIRE_BYTES);
         let grpc = Routes::new(scheduler)
             .add_service(AgentLinkServer::new(sessions).max_decoding_message_size(WIRE_BYTES))
             .add_service(ImagesServer::new(images).max_decoding_message_size(SMALL_REQUEST))
+            .add_service(volumes.max_decoding_message_size(SMALL_REQUEST))
             .add_service(OperatorServer::new(operator).max_decoding_message_size(SMALL_REQUEST))
             .add_service(
                 SecretsServer::new(secrets)

@@ -73,6 +73,7 @@ fn key_of(key: &RecordKey) -> String {
         RecordKey::Secret(owner, name) => {
             format!("secret/{}", SecretRecord::path(owner.as_ref(), name))
         }
+        RecordKey::Volume(id) => format!("volume/{id}"),
         RecordKey::Role(role) => format!("role/{role}"),
         RecordKey::Revocation(agent) => format!("revocation/{agent}"),
         RecordKey::Maintenance(agent) => format!("maintenance/{agent}"),

@@ -90,6 +90,7 @@ pub enum Report {
     Condition(Condition),
     Images(crate::ImageReport),
     Message(ExecutorMessage),
+    Volume(crate::VolumeReport),
     Heartbeat,
 }
 
@@ -101,6 +102,7 @@ pub struct Register {
     pub membership: Option<(ClusterId, Epoch)>,
     /// Every task that is alive, or whose end the master has not acknowledged.
     pub tasks: Vec<HeldTask>,
+    pub volumes: Vec<crate::HeldVolume>,
     pub condition: Condition,
 }
 
@@ -135,6 +137,7 @@ pub enum Order {
     KillWithin { task: TaskId, grace: Duration },
     Message(ExecutorMessage),
     Acknowledge { task: TaskId, sequence: u64 },
+    Volume(Box<crate::Volume>),
     Heartbeat,
 }
 
@@ -150,6 +153,8 @@ pub struct Assignment {
     pub origin: Option<Box<Origin>>,
     /// Empty when the core makes the assignment, and in a receipt.
     pub secrets: crate::AssignedSecrets,
+    /// The records of the volumes that the task mounts.
+    pub volumes: Vec<crate::Volume>,
 }
 
 /// The rest of the master's record of a launch. The agent does not use it, but stores it and
@@ -167,6 +172,16 @@ pub struct Origin {
     pub overhead: Quantities,
     pub overhead_policy: OverheadPolicy,
     pub launched_at: Time,
+}
+
+impl Assignment {
+    /// Its volumes, each with whether the task may write it.
+    pub fn volume_uses(&self) -> Vec<(crate::Volume, bool)> {
+        let with_record = |used: crate::VolumeUse| {
+            Some((self.volumes.iter().find(|it| it.name == used.name)?.clone(), !used.read_only))
+        };
+        self.task.volumes().into_iter().filter_map(with_record).collect()
+    }
 }
 
 impl AgentInfo {

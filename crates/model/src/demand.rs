@@ -1,7 +1,8 @@
 //! Demand: a framework's request for offers.
 
 use crate::{
-    AgentId, Constraint, DemandKey, Enforcement, Features, Invalid, Resources, RoleName, limits,
+    AgentId, Constraint, DemandKey, Enforcement, Features, Invalid, Resources, RoleName, VolumeUse,
+    limits,
 };
 
 /// A number of tasks, all with the same resources, that a framework still wants to launch. The
@@ -24,6 +25,9 @@ pub struct Demand {
     pub requires: Enforcement,
     /// Only agents that have these features are offered. Set those that the tasks use.
     pub needs: Features,
+    /// The volumes that each task mounts. Only their agent is offered, and only while no other task
+    /// writes one that is not shared. An offer includes the disk for those that are not placed yet.
+    pub volumes: Vec<VolumeUse>,
     /// Only agents that meet all of these are offered.
     pub constraints: Vec<Constraint>,
     /// Whether the tasks will run inside the framework's executors. Only agents that run one of
@@ -57,6 +61,7 @@ impl Demand {
             priority: 0,
             requires: Enforcement::default(),
             needs: Features::default(),
+            volumes: Vec::new(),
             constraints: Vec::new(),
             in_executors: false,
             user: None,
@@ -79,6 +84,7 @@ impl Demand {
         }
         Invalid::unless_within("constraints", self.constraints.len(), limits::CONSTRAINTS)?;
         Invalid::unless_within("agents to avoid", self.avoid.len(), limits::AVOIDED_AGENTS)?;
+        Invalid::unless_within("volumes", self.volumes.len(), limits::MOUNTS)?;
         let user = self.user.as_deref().unwrap_or_default();
         Invalid::unless_within("bytes in a user's name", user.len(), limits::NAME_BYTES)?;
         let image = self.image.as_ref().map_or(0, String::len);

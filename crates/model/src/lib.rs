@@ -50,6 +50,7 @@ mod template;
 mod text;
 mod time;
 pub mod units;
+mod volume;
 mod words;
 
 pub use access::{Grant, JoinedAgent, TokenKind, TokenRecord};
@@ -93,3 +94,6 @@ pub use task::{TaskKind, TaskSpec};
 pub use task_state::{Outcome, Step, TaskEvent, TaskState, transition};
 pub use template::{Setting, Stdin, TaskTemplate};
 pub use time::Time;
+pub use volume::{
+    HeldVolume, Volume, VolumeId, VolumeName, VolumePlacement, VolumeReport, VolumeUse,
+};

@@ -54,6 +54,10 @@ pub const IMAGE_REFERENCE_BYTES: usize = 768;
 pub const FILES: usize = 64;
 /// Volumes and paths of the host that one task mounts.
 pub const MOUNTS: usize = 64;
+/// Volumes of one principal.
+pub const VOLUMES_PER_OWNER: usize = 1000;
+/// Volumes on one agent.
+pub const VOLUMES_PER_AGENT: usize = 10_000;
 /// Secrets of one task.
 pub const TASK_SECRETS: usize = 64;
 /// Bytes in the values of one task's secrets together.

@@ -30,6 +30,7 @@ pub enum Record {
     Progress(Box<Progress>),
     Role(RoleName, RoleSettings),
     Reservation(ReservationRecord),
+    Volume(Box<crate::Volume>),
     Note(FrameworkId, NoteKey, Arc<[u8]>),
     Secret(Arc<SecretRecord>),
     Revocation(Box<RevocationRecord>),
@@ -52,6 +53,7 @@ pub enum RecordKey {
     Progress(TaskId),
     Role(RoleName),
     Reservation(AgentId, RoleName),
+    Volume(crate::VolumeId),
     Note(FrameworkId, NoteKey),
     Secret(Option<Principal>, SecretName),
     Revocation(AgentId),
@@ -76,6 +78,7 @@ impl Record {
             Self::RevocationMode { .. } => RecordKey::RevocationMode,
             Self::Token(token) => RecordKey::Token(token.id.clone()),
             Self::Restore(_) => RecordKey::Restore,
+            Self::Volume(volume) => RecordKey::Volume(volume.id.clone()),
             Self::Role(role, _) => RecordKey::Role(role.clone()),
             Self::Reservation(it) => RecordKey::Reservation(it.agent.clone(), it.role.clone()),
         }

@@ -17,6 +17,9 @@ pub const DEFAULT_FAILOVER_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600
 /// A framework that has this note is kept while it has live tasks. Its failover timeout then counts
 /// from the end of the last one.
 pub const KEEP_TASKS_NOTE: &str = "allot.keep-tasks";
+/// A task that has this label is not declared lost while its agent is away. It stays unreachable
+/// until the agent is back or is marked as gone, so its end always means that it has stopped.
+pub const WAIT_FOR_AGENT_LABEL: &str = "allot.wait-for-agent";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FrameworkInfo {

@@ -23,6 +23,9 @@ use crate::v1::agent_report::Report as WireReport;
 /// missed.
 const HELD_TASKS: usize = 2 * limits::TASKS_PER_AGENT;
 
+/// More than `VOLUMES_PER_AGENT`, because an operator may move volumes to an agent.
+const HELD_VOLUMES: usize = 2 * limits::VOLUMES_PER_AGENT;
+
 impl From<Isolation> for v1::Isolation {
     fn from(isolation: Isolation) -> Self {
         match isolation {
@@ -240,6 +243,7 @@ impl From<Register> for v1::Register {
             cluster_id,
             epoch,
             tasks: write_all(register.tasks),
+            volumes: write_all(register.volumes),
             condition: Some(register.condition.into()),
             key: Vec::new(),
         }
@@ -251,11 +255,13 @@ impl TryFrom<v1::Register> for Register {
 
     fn try_from(message: v1::Register) -> Result<Self, Invalid> {
         Invalid::unless_within("tasks on one agent", message.tasks.len(), HELD_TASKS)?;
+        Invalid::unless_within("volumes on one agent", message.volumes.len(), HELD_VOLUMES)?;
         Ok(Self {
             info: required("the agent's info", message.info)?,
             instance: message.instance_id.parse()?,
             membership: optional(&message.cluster_id)?.map(|id| (id, Epoch(message.epoch))),
             tasks: read_all(message.tasks)?,
+            volumes: read_all(message.volumes)?,
             condition: message.condition.unwrap_or_default().try_into()?,
         })
     }
@@ -269,6 +275,7 @@ impl From<Report> for v1::AgentReport {
             Report::Condition(condition) => WireReport::Condition(condition.into()),
             Report::Message(message) => WireReport::Message(message.into()),
             Report::Images(images) => WireReport::Images(images.into()),
+            Report::Volume(report) => WireReport::Volume(report.into()),
             Report::Heartbeat => WireReport::Heartbeat(v1::Heartbeat {}),
         };
         Self { report: Some(report) }
@@ -285,6 +292,7 @@ impl TryFrom<v1::AgentReport> for Report {
             WireReport::Condition(condition) => Ok(Self::Condition(condition.try_into()?)),
             WireReport::Message(message) => Ok(Self::Message(message.try_into()?)),
             WireReport::Images(images) => Ok(Self::Images(images.try_into()?)),
+            WireReport::Volume(report) => Ok(Self::Volume(report.try_into()?)),
             WireReport::Heartbeat(_) => Ok(Self::Heartbeat),
             WireReport::Response(_) => Err(Invalid::new("a relayed response is out of place")),
         }
@@ -295,6 +303,7 @@ impl From<Assignment> for v1::Assignment {
     fn from(assignment: Assignment) -> Self {
         Self {
             task: Some(assignment.task.into()),
+            volumes: write_all(assignment.volumes),
             framework_name: assignment.framework.as_str().into(),
             resources: Some(assignment.resources.into()),
             overhead: write_overhead(assignment.overhead),
@@ -312,6 +321,7 @@ impl TryFrom<v1::Assignment> for Assignment {
     fn try_from(message: v1::Assignment) -> Result<Self, Invalid> {
         Ok(Self {
             task: required("an assignment's task", message.task)?,
+            volumes: read_all(message.volumes)?,
             framework: message.framework_name.parse()?,
             resources: granted(message.resources)?,
             overhead: read_overhead(message.overhead)?,
@@ -383,6 +393,7 @@ impl From<Order> for v1::AgentOrder {
                 WireOrder::Acknowledge(v1::Acknowledge { task_id: task.as_str().into(), sequence })
             }
             Order::Message(message) => WireOrder::Message(message.into()),
+            Order::Volume(volume) => WireOrder::Volume((*volume).into()),
             Order::Heartbeat => WireOrder::Heartbeat(v1::Heartbeat {}),
         };
         Self { order: Some(order) }
@@ -410,6 +421,7 @@ impl TryFrom<v1::AgentOrder> for Order {
                 Ok(Self::Acknowledge { task: task_id.parse()?, sequence })
             }
             WireOrder::Message(message) => Ok(Self::Message(message.try_into()?)),
+            WireOrder::Volume(volume) => Ok(Self::Volume(Box::new(volume.try_into()?))),
             WireOrder::Heartbeat(_) => Ok(Self::Heartbeat),
             WireOrder::Request(_) => Err(Invalid::new("a relayed request is out of place")),
         }

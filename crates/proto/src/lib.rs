@@ -35,6 +35,7 @@ mod task;
 mod token;
 mod trust;
 mod users;
+mod volumes;
 
 pub use backoff::Backoff;
 pub use channel::{Bearer, Channel, Route, host_of};

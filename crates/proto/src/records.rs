@@ -66,6 +66,7 @@ impl From<Record> for store::Record {
                 };
                 Stored::Restore(store::Restore { epoch: epoch.0, phase: phase.into() })
             }
+            Record::Volume(volume) => Stored::Volume((*volume).into()),
             Record::Role(name, settings) => Stored::Role(store::Role {
                 name: name.to_string(),
                 settings: Some(settings.into()),
@@ -133,6 +134,7 @@ impl TryFrom<store::Record> for Record {
                     Phase::Unspecified => return Err(Invalid::new("its phase is unknown")),
                 },
             }),
+            Stored::Volume(volume) => Self::Volume(Box::new(volume.try_into()?)),
             Stored::Role(role) => {
                 Self::Role(role.name.parse()?, required("a role's settings", role.settings)?)
             }

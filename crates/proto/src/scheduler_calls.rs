@@ -192,6 +192,7 @@ impl From<Demand> for v1::Demand {
             priority: demand.priority,
             requires: Some(demand.requires.into()),
             needs: crate::write_features(demand.needs),
+            volumes: write_all(demand.volumes),
             constraints: write_all(demand.constraints),
             in_executors: demand.in_executors,
             image: demand.image.unwrap_or_default(),
@@ -215,6 +216,8 @@ impl TryFrom<v1::Demand> for Demand {
         demand.image = Some(message.image).filter(|image| !image.is_empty());
         demand.requires = message.requires.unwrap_or_default().try_into()?;
         demand.needs = message.needs.unwrap_or_default().into();
+        Invalid::unless_within("volumes of one demand", message.volumes.len(), limits::MOUNTS)?;
+        demand.volumes = read_all(message.volumes)?;
         let count = message.constraints.len();
         Invalid::unless_within("constraints on one demand", count, limits::CONSTRAINTS)?;
         demand.constraints = read_all(message.constraints)?;

@@ -212,6 +212,21 @@ fn events_survive() {
     }
 }
 
+fn volume() -> Volume {
+    Volume {
+        id: read("v1-2"),
+        name: read("db.data.0"),
+        owner: Some("ann".parse().unwrap()),
+        size: 1 << 30,
+        shared: true,
+        group: Some(read("db.data")),
+        created_at: Time::from_micros(7),
+        placement: Some(VolumePlacement { agent: read("a"), hostname: read("h"), role: read("r") }),
+        is_made: true,
+        is_removed: true,
+    }
+}
+
 fn assignment() -> Assignment {
     let origin = allot_model::agent::Origin {
         principal: Some("ann".parse().unwrap()),
@@ -226,6 +241,7 @@ fn assignment() -> Assignment {
         launched_at: Time::from_micros(8),
     };
     Assignment {
+        volumes: vec![volume()],
         task: spec(),
         framework: read("f"),
         resources: resources(),
@@ -246,6 +262,7 @@ fn reports_and_orders_survive() {
             receipt: Some(Box::new(assignment())),
         }];
         let register = Register {
+            volumes: vec![HeldVolume { volume: volume(), writers: vec![read("t")] }],
             info: agent(),
             instance: read("i"),
             membership,
@@ -256,6 +273,8 @@ fn reports_and_orders_survive() {
     }
     survives::<v1::AgentReport, _>(Report::Update(status()));
     survives::<v1::AgentReport, _>(Report::Heartbeat);
+    survives::<v1::AgentReport, _>(Report::Volume(VolumeReport::Measured(read("v1-2"), 0)));
+    survives::<v1::AgentReport, _>(Report::Volume(VolumeReport::Deleted(read("v1-2"))));
     survives::<v1::AgentReport, _>(Report::Message(message()));
     survives::<v1::AgentReport, _>(Report::Condition(condition()));
     survives::<v1::AgentReport, _>(Report::Condition(Condition::default()));
@@ -266,6 +285,7 @@ fn reports_and_orders_survive() {
         Order::KillWithin { task: read("t"), grace: Duration::from_millis(1500) },
         Order::Acknowledge { task: read("t"), sequence: 4 },
         Order::Heartbeat,
+        Order::Volume(Box::new(volume())),
         Order::Message(message()),
     ] {
         survives::<v1::AgentOrder, _>(order);
@@ -302,6 +322,8 @@ fn records_survive() {
             waited: Some(Duration::from_micros(5)),
         })),
         Record::Note(read("f1-1"), read("k"), [1].into()),
+        Record::Volume(Box::new(volume())),
+        Record::Volume(Box::new(Volume { owner: None, group: None, placement: None, ..volume() })),
         Record::Role(read("a/b"), update().applied_to(&RoleSettings::default())),
         Record::Reservation(ReservationRecord {
             agent: read("a"),

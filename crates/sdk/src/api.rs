@@ -19,6 +19,9 @@ pub use allot_proto::v1::{
     UnreserveResponse, cause, constraint, cron_spec, file, file_info, health_check, job_instance,
     job_plan, job_spec, maintenance, task_spec,
 };
+pub use allot_proto::v1::{
+    CreateVolumeRequest, InstanceVolume, Volume, VolumeState, VolumeUse, VolumeView,
+};
 pub use allot_proto::v1::{Image, PullView, ResolveImageRequest, ResolveImageResponse};
 // For the job scheduler, which serves its part of the API.
 #[doc(hidden)]

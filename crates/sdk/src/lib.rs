@@ -51,9 +51,14 @@ pub use allot_model::{
     RevocationMode, RoleName, RoleSettings, RoleUpdate, Rule, SecretName, SecretRef, Source, Stdin,
     TaskId, TaskState, TaskStatus, Time, TokenKind, Weight,
 };
+pub use allot_model::{VolumeName, VolumeUse};
 // For the job scheduler.
 #[doc(hidden)]
+pub use allot_model::scheduler::WAIT_FOR_AGENT_LABEL;
+#[doc(hidden)]
 pub use allot_model::{Indices, Setting, TaskKind, TaskSpec, TaskTemplate, suggestion};
+#[doc(hidden)]
+pub use allot_model::{Volume, units::format_size};
 pub use allot_proto::{Credentials, LocalUsers, Token};
 #[doc(hidden)]
 pub use array::ArrayId;
@@ -75,6 +80,6 @@ pub mod limits {
     pub use allot_model::limits::{
         ALL_NOTES_BYTES, CONSTRAINTS, DEMAND_COUNT, EXECUTOR_MESSAGE_BYTES, FILES, GRACE,
         MESSAGE_BYTES, NAME_BYTES, NOTE_BYTES, NOTES, PAYLOAD_BYTES, ROLES_PER_FRAMEWORK,
-        SECRET_BYTES, TASK_BYTES, TASKS_PER_CALL, TIMEOUT,
+        SECRET_BYTES, TASK_BYTES, TASKS_PER_CALL, TIMEOUT, VOLUMES_PER_OWNER,
     };
 }

@@ -25,6 +25,7 @@ mod roles;
 mod sandboxes;
 mod secrets;
 mod tokens;
+mod volumes;
 
 use std::sync::Arc;
 use std::time::Duration;

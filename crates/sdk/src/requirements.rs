@@ -21,6 +21,7 @@ pub(crate) struct Requirements {
     pub(crate) priority: i32,
     pub(crate) requires: Enforcement,
     pub(crate) needs: Features,
+    pub(crate) volumes: Vec<allot_model::VolumeUse>,
     pub(crate) constraints: Vec<Constraint>,
     pub(crate) group: Option<String>,
     pub(crate) in_executors: bool,
@@ -89,6 +90,9 @@ impl Requirements {
             names.iter().for_each(|name| _ = write!(text, "{kind}={name};"));
         }
         self.constraints.iter().for_each(|constraint| _ = write!(text, "\n{constraint}"));
+        for volume in &self.volumes {
+            let _ = write!(text, "\nvolume {} {}", volume.name, volume.read_only);
+        }
         if !self.needs.is_empty() {
             let _ = write!(text, "\nneeds {}", self.needs);
         }

@@ -77,6 +77,7 @@ impl Common {
         } = &self.template;
         self.requirements.needs = self.template.needs();
         self.requirements.image = image.as_ref().map(|image| image.cache_name().into());
+        self.requirements.volumes = self.template.volumes();
         self.requirements.resources.clone_from(resources);
         self.requirements.user = command.user.as_deref().map(Into::into);
         self.requirements.requires = *requires;

@@ -61,3 +61,4 @@ mod storage;
 mod strangers;
 mod top;
 mod trace_export;
+mod volumes;

@@ -186,6 +186,7 @@ impl Rig {
             })
         });
         self.send(Order::Launch(Box::new(Assignment {
+            volumes: Vec::new(),
             task,
             framework,
             resources,

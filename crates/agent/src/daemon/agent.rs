@@ -21,6 +21,7 @@ use crate::daemon::images::Images;
 use crate::daemon::launch::Launcher;
 use crate::daemon::link;
 use crate::daemon::state::State;
+use crate::daemon::volumes::Volumes;
 use crate::daemon::{containment, dir_location, isolation};
 use crate::formats::{Hello, Layout};
 use crate::host::condition::Conditions;
@@ -197,17 +198,19 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
             .as_ref()
             .map_or(ExecutorPolicy::NATIVE, |it| it.executor_policy()),
     };
+    let table = TaskTable::recover(table_config, tasks, sandboxes::list(&dir)?);
     config.images.check()?;
     let cache = Cache::open(&dir.images(), config.images, config.disk_reserve, detect::boot_id())
         .map_err(Error::io("open", &dir.images()))?;
     let components = Components {
         images: Images::new(cache.clone()),
+        volumes: Volumes::recover(&dir, &table)?,
         instance: host::random_id().parse()?,
         conditions: Conditions::default(),
         identity,
         user_principals,
         committer: Committer::new(store),
-        table: TaskTable::recover(table_config, tasks, sandboxes::list(&dir)?),
+        table,
         hello: Hello {
             cgroups,
             embedded: config.embedded,

@@ -108,6 +108,7 @@ impl Housekeeper {
         self.due.as_mut().reset(Instant::now() + pause);
         table.retired.remove(&removed);
         for (id, why) in to_kill {
+            let why = format!("{why}; ask for more disk");
             table.request(Request::KillForDisk(KillForDisk { id: id.to_string(), why }));
         }
         self.stuck.retain(|id| table.has_ended(id) == Some(false));

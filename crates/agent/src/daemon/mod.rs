@@ -17,3 +17,4 @@ mod launch;
 mod link;
 mod state;
 mod usage_reads;
+mod volumes;

@@ -9,3 +9,4 @@ pub(crate) mod sandboxes;
 pub(crate) mod segments;
 pub(crate) mod space;
 pub(crate) mod tree;
+pub(crate) mod volumes;

@@ -1,4 +1,4 @@
-//! Measures and removes directory trees that tasks have created, however deep they are.
+//! Measures, hands over and removes directory trees that tasks have created, however deep they are.
 //!
 //! Every step is relative to an open directory and follows no link. So paths cannot become too
 //! long, and a task that renames things meanwhile cannot redirect the walk.
@@ -108,6 +108,35 @@ pub(crate) fn size_of_tree(root: &Path) -> Option<u64> {
         }
     }
     Some(size)
+}
+
+/// Gives the files of one uid and gid to another, and leaves those of other ids alone. Nothing may
+/// be writing the tree.
+pub(crate) fn change_owner_of_tree(
+    root: &Path,
+    old: (u32, u32),
+    new: (u32, u32),
+) -> io::Result<()> {
+    let device = fs::symlink_metadata(root)?.dev();
+    let mut unseen = vec![(root.to_owned(), 0, None)];
+    while let Some((path, depth, _parent)) = unseen.pop() {
+        let found = fs::symlink_metadata(&path)?;
+        if found.dev() != device {
+            continue;
+        }
+        let uid = (found.uid() == old.0).then_some(new.0);
+        let gid = (found.gid() == old.1).then_some(new.1);
+        if uid.or(gid).is_some() {
+            std::os::unix::fs::lchown(&path, uid, gid)?;
+        }
+        if found.is_dir() && depth < MAX_DEPTH {
+            let directory = Rc::new(Directory::open(&path)?);
+            for entry in fs::read_dir(directory.path())? {
+                unseen.push((entry?.path(), depth + 1, Some(directory.clone())));
+            }
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

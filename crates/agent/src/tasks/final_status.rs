@@ -45,11 +45,7 @@ pub(super) fn status(task: TaskId, end: &End, context: Context) -> TaskStatus {
             let why = format!("it ran past its time limit; the command {exit}");
             (Outcome::Failed, Some(Reason::TimeLimit), why)
         }
-        Cause::DiskLimit => (
-            Outcome::Failed,
-            Some(Reason::DiskLimit),
-            format!("{}; ask for more disk", end.message),
-        ),
+        Cause::DiskLimit => (Outcome::Failed, Some(Reason::DiskLimit), end.message.clone()),
         Cause::BadCommand => (Outcome::Failed, Some(Reason::LaunchFailed), end.message.clone()),
         Cause::FetchFailed if end.oom_kills > 0 => {
             let why = "out of memory while fetching its files; ask for more mem";

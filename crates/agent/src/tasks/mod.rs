@@ -23,6 +23,7 @@
 //! | `executors` | When a custom executor is resized, shut down or killed |
 //! | `executor_tasks` | The life of a task that runs in an executor |
 //! | `gateway_updates` | How the updates of a gateway's executors are numbered and passed on |
+//! | `volumes` | When a launch that waits for its volumes goes ahead |
 //! | `retired` | Which ended tasks keep their files |
 //! | `record`, `view` | A task's stored form, and read-only queries |
 
@@ -42,6 +43,7 @@ mod retired;
 #[cfg(test)]
 mod tests;
 mod view;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -60,6 +62,7 @@ pub use self::orders::{LaunchPlan, Rejection, check_task};
 pub use self::record::TaskRecord;
 pub use self::retired::RetiredTasks;
 pub use self::view::{EndCounts, ExecutorView, TaskView};
+pub use self::volumes::VolumeRequest;
 use crate::formats::{KillWithin, Launch, Layout, Request};
 
 /// What the table needs to know about the agent's process and machine.
@@ -112,6 +115,8 @@ pub struct Effects {
     pub executor_commands: Vec<ExecutorCommand>,
     /// Tasks whose sandbox and output must be removed.
     pub discard: Vec<TaskId>,
+    /// Launches that wait for their volumes.
+    pub volume_requests: Vec<VolumeRequest>,
 }
 
 pub struct TaskTable {
@@ -145,6 +150,10 @@ struct Task {
     /// Whether the record has been committed at least once.
     is_stored: bool,
     kill_requested: bool,
+    /// Whether the launch waits for the task's volumes.
+    awaits_volumes: bool,
+    /// Why it can write no files, if it cannot.
+    overfull_volume: Option<String>,
     /// Whether the grace period differs from the one that the supervisor got with the launch.
     grace_changed: bool,
     health: HealthProgress,
@@ -152,7 +161,7 @@ struct Task {
 
 impl Task {
     fn launch_request(&mut self) -> Option<Request> {
-        let launch = self.pending_launch.take()?;
+        let launch = self.pending_launch.take_if(|_| !self.awaits_volumes)?;
         self.sent_launch = Some(launch.clone());
         Some(Request::Launch(launch))
     }
@@ -222,6 +231,7 @@ impl TaskTable {
         let Some(task) = self.tasks.get_mut(&status.task) else { return };
         task.sent_launch = None;
         task.add_health(&mut status);
+        task.add_overfull_volume(&mut status);
         let record = &mut task.record;
         record.started |= status.state == TaskState::Running;
         record.ended |= status.state.is_ended();

@@ -74,7 +74,7 @@ impl TaskTable {
             Order::Kill(id) => self.kill(now, id),
             Order::KillWithin { task, grace } => self.kill_within(now, task, grace),
             Order::Acknowledge { task, sequence } => self.acknowledge(task, sequence),
-            Order::Registered { .. } | Order::Heartbeat | Order::Message(_) => {}
+            Order::Registered { .. } | Order::Heartbeat | Order::Message(_) | Order::Volume(_) => {}
         }
     }
 
@@ -94,7 +94,9 @@ impl TaskTable {
         } else {
             let mut resources = assignment.resources.clone();
             resources += &assignment.overhead.clone().into();
+            let volumes = assignment.volume_uses();
             self.launch_process(now, &id, resources, plan(assignment));
+            self.await_volumes(&id, volumes);
         }
         if let Some(task) = self.tasks.get_mut(&id).filter(|it| it.record.assignment.is_empty()) {
             task.record.assignment = summary;
@@ -127,12 +129,7 @@ impl TaskTable {
                 task.pending_launch = Some(Box::new(launch));
                 self.commits.launch_waits = true;
             }
-            Err(Rejection { outcome, reason, message, exit_code }) => {
-                let mut status = never_started(id.clone(), outcome, now).because(reason, message);
-                status.exit_code = exit_code;
-                self.executors.remember_end(&status);
-                self.report(status);
-            }
+            Err(rejection) => self.reject(now, id, rejection),
         }
     }
 
@@ -141,6 +138,15 @@ impl TaskTable {
         if let Some(task) = self.tasks.get_mut(id).filter(|it| it.pending_launch.is_some()) {
             task.record.image_tree.get_or_insert_with(|| tree.into());
         }
+    }
+
+    /// Ends a task whose launch has not gone to the supervisor.
+    pub(super) fn reject(&mut self, now: Time, id: &TaskId, rejection: Rejection) {
+        let Rejection { outcome, reason, message, exit_code } = rejection;
+        let mut status = never_started(id.clone(), outcome, now).because(reason, message);
+        status.exit_code = exit_code;
+        self.executors.remember_end(&status);
+        self.report(status);
     }
 
     fn gateway_record(&self, assignment: &Assignment) -> Option<GatewayRecord> {

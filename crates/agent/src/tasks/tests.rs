@@ -34,6 +34,7 @@ fn assign(table: &mut TaskTable, task: TaskSpec, health: bool) {
         overhead: Default::default(),
         secrets: Default::default(),
         origin: None,
+        volumes: Vec::new(),
     };
     let plan = LaunchPlan { launch, health: health.then(Box::default) };
     table.on_order(NOW, Order::Launch(Box::new(assignment)), |_| Ok(plan));
@@ -91,6 +92,37 @@ fn a_task_starts_only_once_stored_and_only_once() {
     launch(&mut table, "a");
     commit(&mut table);
     expect(&mut table, &["launch b"]);
+}
+
+#[test]
+fn a_task_with_volumes_starts_only_once_they_are_ready_and_not_after_a_kill() {
+    let volume = allot_model::Volume {
+        id: "v1-1".parse().unwrap(),
+        name: "v".parse().unwrap(),
+        owner: None,
+        size: 1,
+        shared: true,
+        group: None,
+        created_at: NOW,
+        placement: None,
+        is_made: false,
+        is_removed: false,
+    };
+    let mut table = supervised();
+    for task in ["a", "killed", "refused"] {
+        launch(&mut table, task);
+        table.await_volumes(&id(task), vec![(volume.clone(), true)]);
+    }
+    commit(&mut table);
+    table.supervisor_disconnected();
+    table.reconcile(Vec::new());
+    expect(&mut table, &[]);
+
+    table.kill(NOW, id("killed"));
+    table.on_volumes_ready(NOW, &id("a"), Ok(None));
+    table.on_volumes_ready(NOW, &id("killed"), Ok(None));
+    table.on_volumes_ready(NOW, &id("refused"), Err(Rejection::agent_fault("no")));
+    expect(&mut table, &["killed #1 killed", "refused #1 dropped", "launch a"]);
 }
 
 #[test]

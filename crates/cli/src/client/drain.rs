@@ -48,6 +48,7 @@ pub async fn show(operator: &Operator, ids: &[String]) -> anyhow::Result<()> {
             output::line(escaped(&describe(&maintenance, info.hostname.as_str())))?;
         }
     }
+    output::escaped_lines(remaining::describe_volumes(operator, ids).await?)?;
     Ok(())
 }
 

@@ -29,6 +29,7 @@ mod tokens;
 mod top;
 mod trace;
 mod usage;
+mod volumes;
 
 use std::process::ExitCode;
 
@@ -108,6 +109,12 @@ enum Operation {
         after_help = "Examples:\n  allot secret set db-password\n  allot secret list"
     )]
     Secret(secrets::Operation),
+    /// Create, list and remove volumes: directories that outlive their tasks
+    #[command(
+        subcommand,
+        after_help = "Examples:\n  allot volume create data --size 10GiB\n  allot volume list"
+    )]
+    Volume(volumes::Operation),
     Capacity(capacity::Args),
     Logs(logs::Args),
     Cp(cp::Args),
@@ -234,6 +241,7 @@ async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<(
         Operation::Explain(args) => explain::show(&operator, args).await,
         Operation::Job(operation) => job::operate(&operator, operation).await,
         Operation::Secret(operation) => secrets::operate(&operator, operation).await,
+        Operation::Volume(operation) => volumes::operate(&operator, operation).await,
         Operation::Role(operation) => roles::operate(&operator, operation).await,
         Operation::Reserve(args) => reservations::reserve(&operator, *args).await,
         Operation::Unreserve(args) => reservations::unreserve(&operator, args).await,

@@ -16,11 +16,11 @@ use allot_model::{
 use serde::Deserialize;
 
 pub use self::files::program_is_missing;
-pub use self::values::TimeSpan;
 use self::values::{
     CommandLine, Condition, Cpus, Disk, Fetch, Gpus, HostMount, Login, Mem, Ports, ResourceList,
     Secret, Text, Volume,
 };
+pub use self::values::{InstanceVolume, TimeSpan};
 use crate::toml_file::{Document, OneOrList, keys_of};
 
 #[derive(Clone, Default, clap::Args, Deserialize)]

@@ -38,6 +38,7 @@ macro_rules! parsed_value {
     };
 }
 
+parsed_value!(InstanceVolume(allot_sdk::api::InstanceVolume), instance_volume);
 parsed_value!(Cpus(u64), |text| ResourceName::Cpus.parse_amount(text));
 parsed_value!(Mem(u64), |text| ResourceName::Mem.parse_amount(text));
 parsed_value!(Disk(u64), |text| ResourceName::Disk.parse_amount(text));
@@ -67,6 +68,14 @@ fn volume(text: &str) -> Result<Mount, &'static str> {
                     `mounts` in a job file");
     }
     mount(text, Mount::volume).ok_or("expected NAME:PATH or NAME:PATH:ro")
+}
+
+fn instance_volume(text: &str) -> Result<allot_sdk::api::InstanceVolume, String> {
+    let [name, path, size] = Vec::from_iter(text.split(':'))[..] else {
+        return Err("expected NAME:PATH:SIZE, such as \"data:/data:10GiB\"".into());
+    };
+    let size_bytes = units::parse_size(size)?;
+    Ok(allot_sdk::api::InstanceVolume { name: name.into(), path: path.into(), size_bytes })
 }
 
 fn host_mount(text: &str) -> Result<Mount, &'static str> {

@@ -17,8 +17,12 @@ use crate::request::PageContext;
 const EVENTS: usize = 10;
 
 pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
-    let look = move |core: &Core, now| Ok((core.agent_details(now, &name, ROWS)?, now));
-    let (AgentDetails { view, is_stranded, tasks: mut held }, now) =
+    let look = move |core: &Core, now| {
+        let details = core.agent_details(now, &name, ROWS)?;
+        let volumes = core.volumes_on(&details.view.info.id);
+        Ok((details, volumes, now))
+    };
+    let (AgentDetails { view, is_stranded, tasks: mut held }, volumes, now) =
         source.leader.read(look).await?;
     held.sort_by_key(|it| Reverse(it.launched_at));
     let hostname = &view.info.hostname;
@@ -49,7 +53,7 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
                 "machine",
                 "Machine",
                 "",
-                facts(&view, source.leader.config().settings.overhead_policy),
+                facts(&view, volumes, source.leader.config().settings.overhead_policy),
             ))
         }
         (card("tasks", "Tasks", all_tasks, tasks::rows(held.iter(), now, "No task runs here.")))
@@ -100,7 +104,8 @@ fn notices(view: &AgentView, now: Time) -> Markup {
     }
 }
 
-fn facts(view: &AgentView, policy: OverheadPolicy) -> Markup {
+/// Volumes are only counted, because a tenant may not see the names of another's.
+fn facts(view: &AgentView, (volumes, booked): (u64, Quantities), policy: OverheadPolicy) -> Markup {
     let info = &view.info;
     let enforced: Vec<_> = info.enforces.names().collect();
     let containment = match (info.containment.contained, info.containment.one_principal_per_user) {
@@ -146,6 +151,9 @@ fn facts(view: &AgentView, policy: OverheadPolicy) -> Markup {
                         }
                     },
                 ))
+            }
+            @if volumes != 0 {
+                (fact("Volumes", html! { (count(volumes, "volume")) ", with " (amounts(&booked)) }))
             }
             (fact("Version", &info.version))
             (fact("Id", html! { code { (info.id) } }))

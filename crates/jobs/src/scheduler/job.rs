@@ -364,7 +364,8 @@ impl Job {
         let backoff = self.backoffs.get(&(run.unwrap_or(0), index));
         let avoid = backoff.into_iter().flat_map(|it| it.avoid.clone());
         let Revision { ref spec, generation, .. } = self.revisions[&revision];
-        let task = ids.task(&template, index).avoid(avoid);
+        let task = spec.instance_mounts(index).fold(ids.task(&template, index), Task::mount);
+        let task = task.avoid(avoid);
         context.effects.push(Effect::Submit(ids.task_id(index), spec.role.clone(), task));
         let series = run.unwrap_or(generation);
         let live = LiveTask::waiting(context.now, index, series, Some(generation), revision);

@@ -187,6 +187,46 @@ impl Scheduler {
         Ok((plan, job))
     }
 
+    /// The instance volumes that the job needs if this request is carried out.
+    pub fn volumes_for_run(
+        &self,
+        grant: Option<&Grant>,
+        request: api::RunJobRequest,
+    ) -> Result<Vec<api::CreateVolumeRequest>, Refusal> {
+        let (_, job) = self.try_run(grant, request)?;
+        Ok(job.spec().instance_volumes(job.state.count))
+    }
+
+    /// The instance volumes that the job needs after this change.
+    pub fn volumes_for_change(
+        &self,
+        grant: Option<&Grant>,
+        name: &str,
+        change: Change,
+    ) -> Result<Vec<api::CreateVolumeRequest>, Refusal> {
+        let Job { state, revisions, .. } = self.owned(grant, name)?;
+        let (revision, count) = match (change, &state.update) {
+            (Change::Stop(_) | Change::Remove(_), _) => return Ok(Vec::new()),
+            (Change::Scale(count), _) => (state.revision, count),
+            (Change::Restart(_), _) => (state.revision, state.count),
+            (Change::Rollback(_), Some(update)) => (update.from, update.from_count),
+            (Change::Rollback(_), None) => (state.previous.unwrap_or(state.revision), state.count),
+        };
+        let spec = &revisions[&revision].spec;
+        if spec.message.instance_volumes.is_empty() {
+            return Ok(Vec::new());
+        }
+        spec.check_count(count)?;
+        let mut volumes = spec.instance_volumes(count);
+        // Until an update reaches them, added instances run the revision that it started from.
+        if let Some(update) = state.update.as_ref().filter(|it| it.from != revision) {
+            let mut earlier = revisions[&update.from].spec.instance_volumes(count);
+            earlier.retain(|old| volumes.iter().all(|new| new.name != old.name));
+            volumes.append(&mut earlier);
+        }
+        Ok(volumes)
+    }
+
     pub fn change(
         &mut self,
         now: Time,

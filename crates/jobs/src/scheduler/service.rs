@@ -3,6 +3,9 @@
 //! A rolling update selects instances a batch at a time. A selected instance runs the new revision.
 //! Any other keeps the old one, even if it fails and is restarted during the update.
 //!
+//! With `stop_first`, an instance gets a new task only when it has none. An unreachable task counts,
+//! and the master does not declare it lost.
+//!
 //! An instance is *serving* while it is running and healthy, and *up* once it has been so for
 //! `min_healthy`.
 
@@ -172,8 +175,11 @@ impl Job {
         let mut absent = BTreeMap::<u64, Indices>::new();
         for index in queued.gaps(0..wanted).flatten() {
             let tasks = by_index.remove(&index).unwrap_or_default();
-            if tasks.is_empty() && !self.backoffs.contains_key(&(0, index)) {
-                absent.entry(self.revision_for(index)).or_default().insert(index);
+            let revision = self.revision_for(index);
+            // The tasks of an array are all alike, so they cannot have volumes of their own.
+            let is_alike = self.revisions[&revision].spec.message.instance_volumes.is_empty();
+            if tasks.is_empty() && is_alike && !self.backoffs.contains_key(&(0, index)) {
+                absent.entry(revision).or_default().insert(index);
             } else {
                 self.evaluate_instance(context, policy, index, &tasks, &mut budget);
             }
@@ -199,6 +205,11 @@ impl Job {
         let now = context.now;
         let revision = self.revision_for(index);
         let generation = self.revisions[&revision].generation;
+        // A replacement could start only on the agent that is being drained, which takes no tasks.
+        let is_drained = tasks.iter().any(|(_, it)| it.drain.is_some() && !it.is_stopping);
+        if is_drained && self.revisions[&revision].spec.is_pinned() {
+            return;
+        }
         let fit = tasks.iter().filter(|(_, it)| {
             it.series == generation
                 && !it.is_stopping
@@ -238,6 +249,10 @@ impl Job {
                     && budget.serving > 1
             }
             Some(_) => false,
+            None if policy.stop_first && !tasks.is_empty() => {
+                let allowed = if is_moving { budget.for_drains } else { budget.for_updates };
+                !serving.is_empty() && allowed >= cost
+            }
             None if serving.is_empty() && is_vacating => false,
             None if serving.is_empty() || is_moving => {
                 is_moving.then(|| self.wake_at(now + REPLACEMENT_TIMEOUT));

@@ -40,6 +40,7 @@ impl Spec {
         let api::JobSpec {
             priority,
             after,
+            instance_volumes,
             name: _,
             count: _,
             role: _,
@@ -50,10 +51,15 @@ impl Spec {
             max_backoff_millis: _,
         } = message;
         let constraints: Vec<_> = constraints.iter().map(ToString::to_string).collect();
+        let describe = |it: &api::InstanceVolume| {
+            format!("{}:{}:{}", it.name, it.path, allot_sdk::format_size(it.size_bytes))
+        };
+        let instance_volumes: Vec<_> = instance_volumes.iter().map(describe).collect();
         let first = [("role", role.to_string()), ("priority", priority.to_string())];
         let mut rest = vec![
             ("constraints", format!("{constraints:?}")),
             ("after", format!("{after:?}")),
+            ("instance_volumes", format!("{instance_volumes:?}")),
             ("backoff", time(backoff.0)),
             ("max_backoff", time(backoff.1)),
         ];
@@ -85,10 +91,19 @@ fn time(span: Duration) -> String {
 }
 
 impl Service {
-    fn settings(self) -> [(&'static str, String); 6] {
-        let Self { max_down, batch, min_healthy, deadline, max_failures, shutdown_delay } = self;
+    fn settings(self) -> [(&'static str, String); 7] {
+        let Self {
+            max_down,
+            stop_first,
+            batch,
+            min_healthy,
+            deadline,
+            max_failures,
+            shutdown_delay,
+        } = self;
         [
             ("max_down", max_down.to_string()),
+            ("stop_first", stop_first.to_string()),
             ("min_healthy", time(min_healthy)),
             ("shutdown_delay", time(shutdown_delay)),
             ("update.batch", batch.to_string()),

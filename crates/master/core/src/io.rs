@@ -80,6 +80,7 @@ pub enum Command {
         changes: Vec<ReservationChange>,
     },
     SetRevocation(RevocationMode),
+    Volume(VolumeCommand),
     SetMaintenance {
         agents: Vec<String>,
         action: MaintenanceAction,
@@ -124,6 +125,21 @@ pub enum Command {
     As(Arc<Grant>, Box<Command>),
 }
 
+/// A change to the volume of this owner and name.
+#[derive(Clone, Debug)]
+pub struct VolumeCommand {
+    pub owner: Option<Principal>,
+    pub name: allot_model::VolumeName,
+    pub action: VolumeAction,
+}
+
+#[derive(Clone, Debug)]
+pub enum VolumeAction {
+    Create { size: u64, shared: bool, group: Option<allot_model::VolumeName> },
+    Resize(u64),
+    Remove,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum MaintenanceAction {
     Activate,
@@ -152,6 +168,7 @@ pub enum Done {
     Agents(Vec<AgentId>),
     AgentsShutOut(Box<AgentsShutOut>),
     PrincipalShutOut(Box<PrincipalShutOut>),
+    Volume(Box<crate::views::VolumeView>),
     RevocationMode,
     /// The secret that was removed.
     Secret(Arc<SecretRecord>),

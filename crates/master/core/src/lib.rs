@@ -39,7 +39,7 @@ pub mod views;
 pub use self::core::Core;
 pub use self::io::{
     AgentsShutOut, Command, Done, Effects, Input, MaintenanceAction, Message, Placement,
-    PrincipalShutOut, RequestId, SessionId,
+    PrincipalShutOut, RequestId, SessionId, VolumeAction, VolumeCommand,
 };
 pub use self::reads::Cluster;
 pub use self::settings::{PlacementPolicy, Protections, Settings, Simulation};

@@ -99,6 +99,28 @@ pub struct ReservationView {
     pub dynamic: bool,
 }
 
+/// `volumes.proto` says what each means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VolumeState {
+    Unplaced,
+    Idle,
+    InUse,
+    Overfull,
+    AgentAway,
+    AgentGone,
+    Missing,
+    Removing,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VolumeView {
+    pub volume: allot_model::Volume,
+    pub state: VolumeState,
+    pub used: Option<u64>,
+    /// The first ten live tasks that mount it, writers first.
+    pub tasks: Vec<TaskId>,
+}
+
 /// How far a watcher has read. The default is a watcher that knows nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WatchCursor {
@@ -277,6 +299,7 @@ pub enum CauseKind {
     Unenforced,
     User,
     Constraint,
+    Volume,
     NoExecutor,
     TooSmall,
     Full,

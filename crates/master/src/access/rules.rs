@@ -86,6 +86,8 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
         ) => ADMINS,
         ("allot.v1.Images", "ResolveImage") => OWNERS,
         ("allot.v1.Images", "ListPulls") => READERS,
+        ("allot.v1.Volumes", "ListVolumes") => READERS,
+        ("allot.v1.Volumes", "CreateVolume" | "ResizeVolume" | "RemoveVolume") => OWNERS,
         ("allot.v1.Masters", "ListMasters") => READERS,
         ("allot.v1.Masters", "AddMaster" | "RemoveMaster" | "SaveBackup") => ADMINS,
         ("allot.v1.Operator", method) => match method {

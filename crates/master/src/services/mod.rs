@@ -13,6 +13,7 @@ mod secrets;
 mod session;
 mod streams;
 mod views;
+mod volumes;
 mod watch;
 
 use allot_model::Invalid;
@@ -25,6 +26,7 @@ pub(crate) use operator::OperatorService;
 pub(crate) use scheduler::check_name;
 pub(crate) use secrets::SecretsService;
 pub(crate) use session::SessionService;
+pub(crate) use volumes::VolumesService;
 
 /// Below the 4 MiB that most gRPC clients accept by default.
 const PAGE_BYTES: usize = 3 * 1024 * 1024;

@@ -202,6 +202,7 @@ fn cause(cause: Cause) -> v1::Cause {
         CauseKind::Unenforced => Kind::Unenforced,
         CauseKind::User => Kind::User,
         CauseKind::Avoided => Kind::Avoided,
+        CauseKind::Volume => Kind::Volume,
         CauseKind::Constraint => Kind::Constraint,
         CauseKind::TooSmall => Kind::TooSmall,
         CauseKind::Full => Kind::Full,

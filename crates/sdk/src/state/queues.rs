@@ -221,6 +221,7 @@ impl Queues {
         demand.requires = requirements.requires;
         demand.needs = requirements.needs;
         demand.image.clone_from(&requirements.image);
+        demand.volumes.clone_from(&requirements.volumes);
         demand.constraints.clone_from(&requirements.constraints);
         let preferences = tasks.declare_preferences();
         demand.user = preferences.user.as_deref().map(Into::into);

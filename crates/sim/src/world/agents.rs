@@ -81,6 +81,7 @@ impl World<'_> {
             receipt: None,
         };
         let register = Register {
+            volumes: Vec::new(),
             info: sim_agent.info.clone(),
             instance: "model".parse().expect("a valid id"),
             membership: None,

@@ -256,6 +256,7 @@ impl Agent {
             info.resources += &parse("cpus:1");
         }
         let register = Register {
+            volumes: Vec::new(),
             info,
             instance: parse(&format!("run-{}", self.runs)),
             membership: self.membership.clone(),

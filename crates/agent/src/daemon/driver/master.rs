@@ -41,6 +41,7 @@ impl Driver {
             Event::Order(Order::Message(message)) => {
                 self.executors.deliver(&mut self.components.table, message);
             }
+            Event::Order(Order::Volume(volume)) => self.components.volumes.on_order(*volume),
             Event::Order(order) => self.on_order(order),
             Event::Request(v1::RelayedRequest { id, request }) => {
                 if let Err((code, message)) = self.begin_read(id, request)
@@ -62,6 +63,7 @@ impl Driver {
         self.identity_changed |= self.components.identity.join(cluster, epoch)?;
         self.components.table.registered();
         self.components.images.registered();
+        self.components.volumes.registered();
         self.session = Some(session);
         self.supervisor.send(Request::MasterConnected(true));
         if self.components.conditions.current() != self.registered_condition {
@@ -170,6 +172,7 @@ impl Components {
             instance: self.instance.clone(),
             membership: self.identity.membership.clone(),
             tasks: self.table.held_tasks(),
+            volumes: self.volumes.held(),
             condition: self.conditions.current(),
         }
     }

@@ -37,6 +37,7 @@ use crate::daemon::launch::user_principals::UserPrincipals;
 use crate::daemon::link::{Event, Session};
 use crate::daemon::state::{self, Identity};
 use crate::daemon::usage_reads::UsageReads;
+use crate::daemon::volumes::Volumes;
 use crate::formats::Hello;
 use crate::host::clock;
 use crate::host::condition::Conditions;
@@ -56,6 +57,7 @@ pub(crate) struct Components {
     pub user_principals: UserPrincipals,
     pub committer: Committer,
     pub table: TaskTable,
+    pub volumes: Volumes,
     pub launcher: Launcher,
     pub images: Images,
     pub hello: Hello,
@@ -116,6 +118,7 @@ impl Driver {
             identity_changed: false,
         };
         driver.await_task_list().await?;
+        driver.components.volumes.start();
         Ok(driver)
     }
 
@@ -196,6 +199,7 @@ impl Driver {
                     Ok(())
                 }
                 result = self.components.housekeeper.round(&mut self.components.table, &self.components.conditions) => result,
+                done = self.components.volumes.next() => done.map(|it| self.components.volumes.on_done(&mut self.components.table, it)),
                 () = until(commit_at) => Ok(()),
             };
             if step.is_err() {
@@ -219,7 +223,15 @@ impl Driver {
 
     /// Carries out the table's effects, and starts a commit if one is due.
     fn apply_effects(&mut self) {
-        let Components { table, committer, remover, .. } = &mut self.components;
+        let Components { table, committer, remover, volumes, .. } = &mut self.components;
+        for request in take(&mut table.effects.volume_requests) {
+            volumes.prepare(table, request);
+        }
+        for report in take(&mut volumes.reports) {
+            if let Some(session) = &self.session {
+                let _ = session.reports.send(Report::Volume(report).into());
+            }
+        }
         self.executors.act(table);
         for request in take(&mut table.effects.requests) {
             self.supervisor.send(request);
@@ -229,6 +241,7 @@ impl Driver {
             self.checks.update(&status.task, table.task(status.task.as_str()).map(|it| it.record));
             if status.state.is_ended() {
                 self.reads.wake(status.task.as_str(), Some(true));
+                volumes.task_ended(&status.task);
             }
             if let Some(session) = &self.session {
                 let _ = session.reports.send(Report::Update(status).into());

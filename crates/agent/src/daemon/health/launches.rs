@@ -112,6 +112,7 @@ fn assignment() -> Result<Assignment, Invalid> {
     let resources: Resources = "cpus:1;mem:64MiB".parse()?;
     let task = TaskSpec::new(id, resources.clone(), Command::new(["sh", "-c", "echo > probe"]));
     Ok(Assignment {
+        volumes: Vec::new(),
         task,
         framework: "agent".parse()?,
         resources,

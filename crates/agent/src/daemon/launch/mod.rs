@@ -8,6 +8,7 @@ mod image;
 mod image_user;
 pub(crate) mod secrets;
 pub(crate) mod user_principals;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -60,6 +61,7 @@ impl Launcher {
         image: Option<&LocalImage>,
     ) -> Result<LaunchPlan, Rejection> {
         let mut containment = self.containment_settings.as_ref().map(|it| it.plan(&assignment));
+        volumes::add_binds(&assignment, containment.as_mut())?;
         let Assignment { task, framework, resources, overhead, secrets, .. } = assignment;
         check_task(&task, self.enforces)?;
         if task.cpu_cap && !self.enforces.cpus {
@@ -161,6 +163,7 @@ impl Launcher {
                 backpressure: task.backpressure,
                 cpu_cap: task.cpu_cap,
                 contained: containment.is_some(),
+                cannot_write_files: false,
                 in_image: image.is_some(),
                 stop_signal: image.and_then(|it| it.stop_signal),
             },
@@ -304,6 +307,7 @@ mod tests {
         launcher
             .plan(
                 Assignment {
+                    volumes: Vec::new(),
                     task,
                     framework: "f".parse().unwrap(),
                     resources,

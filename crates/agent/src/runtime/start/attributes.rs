@@ -76,6 +76,13 @@ pub(super) fn reset(changes_user: bool) {
     }
 }
 
+/// Makes every write to a regular file fail with `EFBIG`. Files can still be removed and truncated.
+pub(super) fn forbid_writing_files() -> nix::Result<()> {
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    setrlimit(Resource::RLIMIT_FSIZE, 0, 0)
+}
+
 /// This process's `oom_score_adj`. It is read before a fork, so that a child can skip the usual 0.
 #[derive(Clone, Copy)]
 pub(super) struct OomScore(i32);

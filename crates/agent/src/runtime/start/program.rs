@@ -39,6 +39,8 @@ pub(crate) struct Program<'a> {
     pub dies_with_parent: bool,
     /// Whether it keeps the limits and priorities that the supervisor was started with.
     pub keeps_attributes: bool,
+    /// Set if one of its volumes is overfull.
+    pub cannot_write_files: bool,
 }
 
 /// How to execute the fetcher. It inherits `request` and the status pipe.
@@ -86,6 +88,7 @@ impl<'a> Program<'a> {
             stderr,
             dies_with_parent: false,
             keeps_attributes: launch.keeps_attributes,
+            cannot_write_files: launch.options.cannot_write_files,
         })
     }
 }

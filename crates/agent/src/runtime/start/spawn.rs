@@ -92,7 +92,7 @@ pub(crate) fn spawn(
             fetch_for_image(program, namespaces.member, filter.as_ref(), become_fetcher)?;
         }
         enter_task(program, filter.as_ref())?;
-        execute(&program.candidates, program.search.is_some(), &argv, &env)
+        execute_command(program, &argv, &env)
     };
     let fork = |parent| {
         fork_into(join_files, parent, |joined| {
@@ -123,8 +123,7 @@ pub(crate) fn become_command(launch: &Launch) {
             nix::unistd::chdir(cwd.as_c_str()).map_err(Step::ChangeDirectory.failed())?;
         }
         process::restore_default_action(libc::SIGPIPE);
-        let is_search = program.search.is_some();
-        execute(&program.candidates, is_search, &pointers(&program.argv), &pointers(&program.env))
+        execute_command(&program, &pointers(&program.argv), &pointers(&program.env))
     };
     let Err(failure) = attempt();
     failure.write(STATUS_FD);
@@ -279,6 +278,18 @@ fn enter_task(program: &Program, filter: Option<&Filter>) -> Result<(), Failure>
         }
     }
     restore_signals()
+}
+
+fn execute_command(
+    program: &Program,
+    argv: &[*const c_char],
+    env: &[*const c_char],
+) -> Result<Infallible, Failure> {
+    // This comes last, because the fetcher must still write the task's files.
+    if program.cannot_write_files {
+        attributes::forbid_writing_files().map_err(Step::Prepare.failed())?;
+    }
+    execute(&program.candidates, program.search.is_some(), argv, env)
 }
 
 fn execute(

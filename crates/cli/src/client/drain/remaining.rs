@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use allot_jobs::JOB_LABEL;
 use allot_model::display::counted;
-use allot_sdk::{Error, Operator, TaskQuery, api};
+use allot_sdk::{Error, ErrorCode, Operator, TaskQuery, api};
 
 use crate::client::job::why_waiting;
 
@@ -15,6 +15,8 @@ pub async fn describe(operator: &Operator, agents: &[String]) -> Result<Vec<Stri
     tasks.retain(|it| agents.contains(&it.agent_id));
     let has_jobs = tasks.iter().any(|it| it.labels.contains_key(JOB_LABEL));
     let jobs = if has_jobs { operator.jobs().await? } else { Vec::new() };
+
+    let volumes = volumes_on(operator, agents).await?;
 
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for task in &tasks {
@@ -28,7 +30,19 @@ pub async fn describe(operator: &Operator, agents: &[String]) -> Result<Vec<Stri
     for (&(job, framework), tasks) in groups.iter().take(LINES) {
         let job = job.map(|at| &jobs[at]);
         let mut text = line(job, framework, tasks);
-        if let Some(service) = job.filter(|it| it.kind() == api::JobKind::Service)
+        let service = job.filter(|it| it.kind() == api::JobKind::Service);
+        let is_mounted =
+            |it: &&api::VolumeView| tasks.iter().any(|task| it.task_ids.contains(&task.id));
+        if let Some(volume) = volumes.iter().find(is_mounted).and_then(|it| it.volume.as_ref()) {
+            let pin = format!("volume {} pins it to {}", volume.name, volume.hostname);
+            text = match service {
+                Some(job) => format!(
+                    "service {0} cannot move: {pin}; use --deadline or `allot job stop {0}`",
+                    job.name
+                ),
+                None => format!("{text}; {pin}"),
+            };
+        } else if let Some(service) = service
             && why_waiting(operator, service).await.is_some()
         {
             text += &format!("; `allot explain {}` says why it waits", service.name);
@@ -37,6 +51,36 @@ pub async fn describe(operator: &Operator, agents: &[String]) -> Result<Vec<Stri
     }
     if groups.len() > LINES {
         lines.push(format!("and for {} more; see `allot tasks`", groups.len() - LINES));
+    }
+    Ok(lines)
+}
+
+async fn volumes_on(operator: &Operator, agents: &[String]) -> Result<Vec<api::VolumeView>, Error> {
+    let mut volumes = match operator.volumes().await {
+        // A master of release 0.1 has no volumes.
+        Err(why) if why.code() == ErrorCode::Unsupported => Vec::new(),
+        listed => listed?,
+    };
+    let is_there = |it: &api::Volume| agents.contains(&it.agent_id) && !it.is_removed;
+    volumes.retain(|it| it.volume.as_ref().is_some_and(is_there));
+    Ok(volumes)
+}
+
+/// A line for each volume on the agents, since a drain does not move those.
+pub async fn describe_volumes(
+    operator: &Operator,
+    agents: &[String],
+) -> Result<Vec<String>, Error> {
+    let volumes = volumes_on(operator, agents).await?;
+    let line = |view: &api::VolumeView| {
+        let api::Volume { name, owner, hostname, .. } = view.volume.clone().unwrap_or_default();
+        let owner = if owner.is_empty() { owner } else { format!(" of {owner}") };
+        let pinned = view.task_ids.first().map_or("its tasks".into(), |id| format!("task {id}"));
+        format!("  volume {name}{owner} stays on {hostname}, and pins {pinned} there")
+    };
+    let mut lines: Vec<_> = volumes.iter().take(LINES).map(line).collect();
+    if volumes.len() > LINES {
+        lines.push(format!("  and {} more; see `allot volume list`", volumes.len() - LINES));
     }
     Ok(lines)
 }

@@ -12,7 +12,7 @@ use allot_sdk::api::job_spec::Kind as WireKind;
 use serde::Deserialize;
 
 use super::keys::{self, Key};
-use crate::options::{TaskOptions, TimeSpan};
+use crate::options::{InstanceVolume, TaskOptions, TimeSpan};
 use crate::toml_file::{Document, TomlFile, keys_of};
 
 #[derive(Deserialize)]
@@ -25,6 +25,8 @@ struct JobKeys {
     after: Vec<String>,
     backoff: Option<TimeSpan>,
     max_backoff: Option<TimeSpan>,
+    #[serde(default)]
+    instance_volumes: Vec<InstanceVolume>,
 }
 
 #[derive(Deserialize)]
@@ -38,6 +40,8 @@ enum Kind {
 #[derive(Deserialize)]
 struct ServiceKeys {
     max_down: Option<u64>,
+    #[serde(default)]
+    stop_first: bool,
     min_healthy: Option<TimeSpan>,
     shutdown_delay: Option<TimeSpan>,
     #[serde(default)]
@@ -97,6 +101,7 @@ fn known_keys() -> Vec<Key> {
     ];
     let key = |name: String, kinds| match name.as_str() {
         "after" => Key { name, kinds: &["service", "batch"] },
+        "instance_volumes" => Key { name, kinds: &["service"] },
         "checkpoints" => Key { name, kinds: &["batch", "cron"] },
         _ => Key { name, kinds },
     };
@@ -151,7 +156,7 @@ fn optional_millis(span: Option<TimeSpan>) -> Option<u64> {
 }
 
 fn spec(document: &Document, directory: &Path) -> anyhow::Result<api::JobSpec> {
-    let JobKeys { name, kind, count, role, after, backoff, max_backoff } =
+    let JobKeys { name, kind, count, role, after, backoff, max_backoff, instance_volumes } =
         document.deserialize()?;
     let name = name.ok_or_else(|| missing(document, "name", "\"web\""))?;
     let kind = kind.ok_or_else(|| missing(document, "kind", "\"service\""))?;
@@ -178,16 +183,19 @@ fn spec(document: &Document, directory: &Path) -> anyhow::Result<api::JobSpec> {
             Kind::Batch => WireKind::Batch(batch(document)?),
             Kind::Cron => WireKind::Cron(cron(document)?),
         }),
+        instance_volumes: instance_volumes.into_iter().map(|it| it.0).collect(),
         backoff_millis: optional_millis(backoff),
         max_backoff_millis: optional_millis(max_backoff),
     })
 }
 
 fn service(document: &Document) -> anyhow::Result<api::ServiceSpec> {
-    let ServiceKeys { max_down, min_healthy, shutdown_delay, update } = document.deserialize()?;
+    let ServiceKeys { max_down, stop_first, min_healthy, shutdown_delay, update } =
+        document.deserialize()?;
     let UpdateKeys { batch, deadline, max_failures } = update;
     Ok(api::ServiceSpec {
         max_down,
+        stop_first,
         batch,
         min_healthy_millis: optional_millis(min_healthy),
         shutdown_delay_millis: optional_millis(shutdown_delay).unwrap_or(0),

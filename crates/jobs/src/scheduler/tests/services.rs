@@ -279,3 +279,66 @@ fn tasks_of_a_job_that_a_backup_lacks_run_on_until_it_is_run_again() {
     world.run(service(2, "v1", 1));
     assert_eq!((world.ids(|it| it.is_killed), world.waiting().len()), (orphans, 2));
 }
+
+fn stopping_first(count: u64, command: &str) -> api::JobSpec {
+    let service = api::ServiceSpec { stop_first: true, ..Default::default() };
+    spec("web", count, command, Kind::Service(service))
+}
+
+/// Like `World::live`, and no instance may have two tasks at any step.
+fn live_singly(world: &mut World, seconds: u32) {
+    for _ in 0..seconds {
+        let indices: BTreeSet<_> = world.tasks.keys().map(index).collect();
+        assert_eq!(indices.len(), world.tasks.len(), "{:?}", world.tasks.keys());
+        world.pass(SECOND);
+        assert!(world.tasks.len() <= indices.len(), "{:?}", world.tasks.keys());
+        world.apply_kills_and_starts();
+    }
+}
+
+#[test]
+fn an_instance_that_stops_first_has_one_task_through_updates_drains_and_partitions() {
+    let mut world = World::new();
+    world.run(stopping_first(2, "v1"));
+    world.live(4);
+    world.run(stopping_first(2, "v2"));
+    live_singly(&mut world, 12);
+    assert_eq!(generations(&world), [2; 2]);
+
+    let before = world.running();
+    drain(&mut world, "drain-a", &before);
+    assert_eq!((world.running().len(), world.waiting().len()), (1, 0));
+    live_singly(&mut world, 12);
+    assert_eq!(world.running().iter().filter(|id| !before.contains(id)).count(), 2);
+
+    let silent = world.running()[0].clone();
+    world.report(&silent, TaskState::Unreachable, None);
+    world.pass(3600 * SECOND);
+    assert_eq!((world.tasks.len(), world.waiting().len()), (2, 0));
+    world.end(&silent, Outcome::Lost);
+    assert_eq!(world.waiting().len(), 1);
+}
+
+#[test]
+fn an_instance_with_a_volume_stops_first_and_stays_through_a_drain() {
+    let with_volumes = |command| {
+        let volume =
+            api::InstanceVolume { name: "data".into(), path: "data".into(), size_bytes: 1 << 30 };
+        api::JobSpec { instance_volumes: vec![volume], ..service(2, command, 1) }
+    };
+    let mut world = World::new();
+    world.run(with_volumes("v1"));
+    world.live(4);
+    world.run(with_volumes("v2"));
+    live_singly(&mut world, 12);
+    assert_eq!(generations(&world), [2; 2]);
+
+    let before = world.running();
+    drain(&mut world, "drain-a", &before);
+    world.live(60);
+    assert_eq!(world.ids(|_| true), before);
+
+    let needed = world.scheduler.volumes_for_change(None, "web", Change::Scale(3)).unwrap();
+    let names: Vec<_> = needed.iter().map(|it| it.name.as_str()).collect();
+    assert_eq!(names, ["web.data.0", "web.data.1", "web.data.2"]);
+}

@@ -71,7 +71,8 @@ fn scattered(number: u64) -> String {
 
 pub fn registration(index: usize, info: AgentInfo, tasks: Vec<HeldTask>) -> Input {
     let (instance, condition) = ("i".parse().unwrap(), Default::default());
-    let register = Register { info, instance, condition, membership: None, tasks };
+    let register =
+        Register { volumes: Vec::new(), info, instance, condition, membership: None, tasks };
     Input::Agent(SessionId(index as u64), Report::Register(Box::new(register)))
 }
 

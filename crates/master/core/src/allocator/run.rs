@@ -235,7 +235,12 @@ impl Allocator {
         let search = Search::new(state, index, demand, &quota, round.even_if_penalised);
         let reserved =
             state.chain(demand.member).flat_map(|it| &state.account(it).reserved_on).copied();
-        let candidate = if is_blocked {
+        let volumes = demand.volumes.as_ref().map(|it| &it.availability);
+        let candidate = if volumes.is_some_and(|it| it.wait.is_some()) {
+            None
+        } else if let Some(&(agent, _)) = volumes.and_then(|it| it.pinned.as_ref()) {
+            search.candidate(agent)
+        } else if is_blocked {
             // An idle reservation is already charged to the quota, so it can still be used.
             search.sample(reserved)
         } else {

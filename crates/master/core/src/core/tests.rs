@@ -65,6 +65,7 @@ impl Rig {
             receipt: None,
         };
         let register = Register {
+            volumes: Vec::new(),
             info,
             instance: parse("i"),
             condition: Default::default(),

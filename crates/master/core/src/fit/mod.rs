@@ -7,6 +7,7 @@ mod quota;
 mod task_limits;
 mod unix_users;
 mod usable;
+mod volumes;
 
 use allot_model::units::MIB;
 use allot_model::{OverheadPolicy, Quantities, ResourceName, Resources};
@@ -19,7 +20,8 @@ use self::unix_users::is_user_taken;
 pub(crate) use self::unix_users::{other_owner, user_conflict, user_of};
 use self::usable::Usable;
 pub(crate) use self::usable::{capacity_for, usable_after, usable_on};
-use crate::state::{Agent, Allotment, DemandEntry, Offer, State};
+pub(crate) use self::volumes::{VolumeMisfit, check_volumes, volume_disk_left};
+use crate::state::{Agent, Allotment, DemandEntry, Offer, State, disk};
 
 /// The least memory in an open offer, unless the framework has an executor on the agent.
 const OPEN_OFFER_MEM: u64 = 32 * MIB;
@@ -50,6 +52,7 @@ pub(crate) enum Misfit {
     Avoided,
     /// The agent violates the demand's constraint with this index.
     Constraint(usize),
+    Volume(VolumeMisfit),
     /// The agent is at its limit of tasks, in all or for this tenant.
     Full,
     /// One task may have only this many of the agent's ports.
@@ -76,6 +79,10 @@ pub(crate) fn check_eligible(
     demand: &DemandEntry,
     agent: &Agent,
 ) -> Result<(), Misfit> {
+    if let Some(needs) = &demand.volumes {
+        check_volumes(state, &needs.owner, demand.member, &needs.availability, agent)
+            .map_err(Misfit::Volume)?;
+    }
     if !demand.spec.requires.missing_from(agent.info.enforces).is_empty() {
         Err(Misfit::Unenforced)
     } else if !demand.spec.needs.missing_from(agent.info.features).is_empty() {
@@ -118,6 +125,7 @@ pub(crate) fn fits_plainly(
     let is_plain = !demand.open
         && demand.defaults.is_empty()
         && demand.avoidance.is_none()
+        && demand.volumes.is_none()
         && quota.0.is_empty()
         && state.protections().whole_offers
         && agent.rescindable.is_empty()
@@ -204,6 +212,7 @@ fn declared_addition(
         // `named` gives the specific ports and devices that the shape asks for, such as port 80.
         // Two tasks on one agent cannot both have those.
         let can_repeat = shape.named().is_empty()
+            && demand.volumes.is_none()
             && slots <= demand.unserved().min(task_slots_left(state, demand.tenant, agent))
             && demand.constraints.first_violated(&agent.location, slots).is_none();
         if !can_repeat || !request.resources.fits_within(&usable.pool) {
@@ -276,12 +285,16 @@ fn open_addition(
     Ok(addition)
 }
 
-/// What one task of the demand takes on the agent, with defaults and executor overhead.
+/// What one task of the demand takes on the agent, with defaults, executor overhead and the
+/// volumes that it places.
 pub(crate) fn task_needs(state: &State, demand: &DemandEntry, agent: &Agent) -> Allotment {
     let mut allotment = Allotment::from(demand.spec.shape.clone());
     if demand.spec.in_executors || (demand.open && agent.executors.contains_key(&demand.framework))
     {
         return allotment;
+    }
+    if demand.new_volume_disk() != 0 {
+        allotment.resources += &disk(demand.new_volume_disk());
     }
     if demand.needs_some_mem {
         allotment.resources = allotment.resources.with_amount(&ResourceName::Mem, OPEN_OFFER_MEM);

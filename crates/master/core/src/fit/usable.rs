@@ -122,14 +122,21 @@ fn withhold_reservations<'a>(
     usable
 }
 
-/// What the member could have of the agent if it were empty.
+/// What the member could have of the agent if it had no tasks.
 pub(crate) fn capacity_for<'a>(
     state: &State,
     member: AccountKey,
     agent: &'a Agent,
 ) -> Cow<'a, Resources> {
     let foreign = agent.reserved.iter().filter(|it| !state.is_within(member, it.role));
-    foreign.fold(Cow::Borrowed(&agent.info.resources), |rest, it| {
+    let capacity = foreign.fold(Cow::Borrowed(&agent.info.resources), |rest, it| {
         Cow::Owned(rest.without(&it.resources))
-    })
+    });
+    if agent.volumes.is_empty() {
+        return capacity;
+    }
+    // Volumes may lie within those reservations, so their disk is not subtracted a second time.
+    let unbooked = agent.info.resources.amounts().disk_bytes() - agent.volume_disk();
+    let disk = capacity.amounts().disk_bytes().min(unbooked);
+    Cow::Owned(capacity.into_owned().with_amount(&ResourceName::Disk, disk))
 }

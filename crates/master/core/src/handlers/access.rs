@@ -142,6 +142,7 @@ pub(super) fn check_command(
         _ if grant.kind == TokenKind::Admin => Ok(()),
         Command::SetSecret(secret) if grant.may_manage(secret.owner.as_ref()) => Ok(()),
         Command::RemoveSecret { owner, .. } if grant.may_manage(owner.as_ref()) => Ok(()),
+        Command::Volume(command) => super::volumes::check_volume_owner(grant, command),
         Command::KillTask(task) => check_task_owner(state, grant, &task_named(state, task)?),
         Command::TeardownFramework(name) => {
             let record = &state.framework(framework_named(state, name)?).record;

@@ -11,6 +11,7 @@ use super::registration::join_agent;
 use super::reservations::{change_reservations, reserve, unreserve};
 use super::roles::{remove_role, set_role};
 use super::shut_out::{shut_out_agents, shut_out_principal};
+use super::volumes::change_volume;
 use crate::io::{Command, Done, MaintenanceAction};
 use crate::reads::{framework_named, task_named};
 use crate::state::State;
@@ -54,6 +55,7 @@ fn run_command(state: &mut State, command: Command) -> Result<Done, Refusal> {
         Command::SetMaintenance { agents, action, reason } => {
             set_maintenance(state, &agents, action, reason).map(Done::Agents)
         }
+        Command::Volume(command) => change_volume(state, command),
         Command::RemoveRole(role) => remove_role(state, &role).map(Done::Role),
         Command::Reserve { agent, role, resources } => {
             reserve(state, &agent, role, resources).map(Done::Agent)
@@ -147,6 +149,8 @@ fn describe_command(command: &Command) -> Option<(&'static str, String)> {
         Command::RemoveSecret { owner, name } => {
             ("remove_secret", format!("removed {}", secret(owner, name)))
         }
+        // Every tenant can read events, and a volume's name is its owner's affair.
+        Command::Volume(_) => return None,
         Command::Log { what, description } => (what, description.clone()),
         Command::As(..) | Command::JoinAgent { .. } => return None,
     })

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use allot_model::{Demand, Invalid, Quantities, ResourceName, Resources, RoleName, limits};
 
 use super::access::check_user;
+use super::volumes::check_demand_volumes;
 use crate::avoidance;
 use crate::state::{Agent, State};
 use crate::table::{AccountKey, FrameworkKey};
@@ -21,6 +22,7 @@ pub(super) fn declare(
         old.into_iter().for_each(|demand| state.withdraw_demand(demand));
         return Ok(());
     }
+    check_demand_volumes(state, framework, &mut spec)?;
     if !state.overcommits(framework) {
         check_above_overhead(state, &spec)?;
     }

@@ -10,10 +10,11 @@ use allot_model::{OfferId, Quantities, Resources, TaskId, TaskKind, TaskSpec, li
 
 use super::access::check_launch_access;
 use super::defaults::{Sizing, size_launches};
+use super::volumes::check_launch_volumes;
 use crate::figures::OfferEnd;
 use crate::fit;
 use crate::share::dominant_share;
-use crate::state::{Offer, State};
+use crate::state::{Offer, State, disk};
 use crate::table::{AgentKey, DemandId, FrameworkKey};
 
 /// Ended tasks that one framework may leave unacknowledged and still launch more.
@@ -163,6 +164,8 @@ fn launch_task(
     check_agent_takes(state, agent, &launch.task)?;
     check_constraints(state, framework, agent, &launch)?;
     check_launch_limits(state, &spending.offer, &launch.task)?;
+    let volumes = launch.task.volumes();
+    let new_disk = check_launch_volumes(state, &spending.offer, &launch, &volumes)?;
     let mut needs = size.map_err(|name| {
         Verdict::Dropped(format!(
             "task {} asks for no {name}, and offer {offer} has too little left to give it the default",
@@ -193,18 +196,27 @@ fn launch_task(
         Resources::from(overhead_policy.added(&overhead))
     };
     needs += &added;
+    if new_disk != 0 {
+        needs += &disk(new_disk);
+    }
     let mut resources = spending.take(&needs).ok_or_else(|| {
-        let with = if added.is_empty() {
+        let mut with = if added.is_empty() {
             String::new()
         } else {
             format!(" and executor overhead of {added}")
         };
+        if new_disk != 0 {
+            with += &format!(" and {} for its new volumes", disk(new_disk));
+        }
         Verdict::Invalid(format!(
             "task {} needs {}{with}, and what is left of offer {offer} is {}; ask for less",
             launch.task.id, launch.task.resources, spending.left
         ))
     })?;
     resources -= &added;
+    if new_disk != 0 {
+        resources -= &disk(new_disk);
+    }
 
     let owner = &state.framework(framework).record;
     let host = &state.agent(agent).info;
@@ -228,6 +240,7 @@ fn launch_task(
         overhead_policy,
         launched_at: state.now(),
     });
+    state.place_volumes(&record.principal, &volumes, agent, &record.role);
     state.start_task(framework, agent, record);
     Ok(())
 }

@@ -17,6 +17,7 @@ mod roles;
 mod shut_out;
 mod subscription;
 mod tasks;
+mod volumes;
 
 use allot_model::agent::{Order, Report};
 use allot_model::scheduler::{Call, Event};
@@ -112,6 +113,7 @@ fn on_registered_report(
         Report::Condition(condition) => state.set_condition(agent, condition),
         Report::Images(report) => state.set_images(agent, report),
         Report::Message(message) => message_from_executor(state, agent, message),
+        Report::Volume(report) => state.record_volume_report(agent, report),
         Report::Heartbeat => {
             state.heard_from(agent);
             state.send(Message::Agent(session, Order::Heartbeat));

@@ -42,7 +42,13 @@ pub(super) fn register(
         state.uncount_agent(agent);
     }
     state.connect_agent(agent, session, call.instance);
-    compare_tasks(state, agent, call.tasks);
+    let mut written = state.compare_volumes(agent, call.volumes);
+    // An orphan's resources are not offered until the agent reports that it has ended.
+    for orphan in compare_tasks(state, agent, call.tasks) {
+        state.order_when_durable(agent, Order::Kill(orphan.id.clone()));
+        let volumes = written.remove(&orphan.id).unwrap_or_default();
+        state.add_allocation(agent, orphan.id, Allocation::orphan(orphan.resources, volumes));
+    }
     state.count_agent(agent);
     state.set_condition(agent, call.condition);
     state.set_images(agent, Default::default());
@@ -122,7 +128,8 @@ fn is_accounting_current(state: &State, agent: AgentKey, listed: &[HeldTask]) ->
         && listed.iter().all(|task| row.allocations.contains_key(&task.id))
 }
 
-fn compare_tasks(state: &mut State, agent: AgentKey, listed: Vec<HeldTask>) {
+/// Returns the orphans.
+fn compare_tasks(state: &mut State, agent: AgentKey, listed: Vec<HeldTask>) -> Vec<HeldTask> {
     let mut listed: BTreeMap<_, _> = listed.into_iter().map(|t| (t.id.clone(), t)).collect();
 
     if state.is_adopting() {
@@ -140,11 +147,7 @@ fn compare_tasks(state: &mut State, agent: AgentKey, listed: Vec<HeldTask>) {
             None => handle_missing_task(state, agent, &id),
         }
     }
-    // An orphan's resources are not offered until the agent reports that it has ended.
-    for orphan in listed.into_values().filter(|task| !task.ended) {
-        state.order_when_durable(agent, Order::Kill(orphan.id.clone()));
-        state.add_allocation(agent, orphan.id, Allocation::orphan(orphan.resources));
-    }
+    listed.into_values().filter(|task| !task.ended).collect()
 }
 
 fn resume_task(state: &mut State, agent: AgentKey, id: &TaskId, started: bool) {

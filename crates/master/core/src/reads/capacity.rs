@@ -158,6 +158,7 @@ fn count_on(
             let stop = (CauseKind::TooSmall, Some(resource));
             return Count { tasks: 0, without_overhead, stop, shortfall };
         }
+        () if agent.reserved.is_empty() => CauseKind::Busy,
         () if !need.fits_within(&fit::capacity_for(state, account, agent)) => CauseKind::Reserved,
         () => CauseKind::Busy,
     };

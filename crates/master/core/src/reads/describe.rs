@@ -5,6 +5,7 @@ use allot_model::{ResourceName, Rule, limits};
 
 use super::listings::earmarked_for;
 use super::obstacles::{Diagnosis, Example, Obstacle, PORT_LIMIT, TAKEN_USER};
+use super::volumes::describe_volume_misfit;
 use crate::fit::{self, QuotaBound};
 use crate::state::Agent;
 use crate::views::CauseKind;
@@ -41,6 +42,23 @@ impl Diagnosis<'_> {
                 format!("{host} is cordoned or being drained"),
                 "activate it, or add an agent".into(),
             ),
+            CauseKind::Volume => match demand.volumes.as_ref().zip(self.volume_misfit(agent)) {
+                Some((it, misfit)) => {
+                    let member = demand.member;
+                    describe_volume_misfit(
+                        state,
+                        &it.owner,
+                        member,
+                        &it.availability,
+                        agent,
+                        misfit,
+                    )
+                }
+                None => (
+                    format!("a task needs {needed}, and volumes leave only {has} on {host}"),
+                    "ask for less, remove a volume, or add an agent".into(),
+                ),
+            },
             CauseKind::NoExecutor => {
                 ("the framework has no executor there".into(), "launch an executor".into())
             }

@@ -10,6 +10,7 @@ use super::lookup::find_framework;
 use super::obstacles::{Diagnosis, Example, Obstacle};
 use super::revocation::explain_revocation;
 use super::roles::fair_share;
+use super::volumes::describe_pin;
 use crate::fit::{self, QuotaBound};
 use crate::share::dominant_share;
 use crate::state::{DemandEntry, State};
@@ -162,6 +163,15 @@ fn summarise(
         return why;
     }
     let shape = &demand.spec.shape;
+    let pin = demand.volumes.as_ref().and_then(|it| describe_pin(state, &it.availability));
+    let waits = demand.volumes.as_ref().is_some_and(|it| it.availability.wait.is_some());
+    if let Some(cause) = causes.first().filter(|_| earmarks.is_empty()) {
+        match pin {
+            _ if waits && cause.kind == CauseKind::Volume => return cause.detail.clone(),
+            Some(pin) if pin != cause.detail => return format!("{pin}; {}", cause.detail),
+            _ => {}
+        }
+    }
     match (causes.first(), earmarks.last()) {
         _ if demand.unserved() == 0 => "all of it is on offer to the framework".into(),
         _ if state.agents().connected == 0 => "no agent is connected".into(),

@@ -13,9 +13,11 @@ mod restrictions;
 mod revocation;
 mod roles;
 mod secrets;
+mod volumes;
 mod watch;
 
 pub(crate) use self::lookup::{agent_named, fate_of_unknown_task, framework_named, task_named};
+pub(crate) use self::volumes::{describe_volume_misfit, describe_volume_wait, volume_view};
 use crate::allocator::Allocator;
 use crate::state::State;
 

@@ -2,8 +2,8 @@
 
 use allot_model::{ResourceName, Resources, RoleName, Time};
 
-use crate::fit::{self, Misfit, Quota, QuotaBound};
-use crate::state::{Agent, DemandEntry, State};
+use crate::fit::{self, Misfit, Quota, QuotaBound, VolumeMisfit};
+use crate::state::{Agent, DemandEntry, State, VolumeWait, disk};
 use crate::views::CauseKind;
 
 /// The `index` of a `User` obstacle when the user belongs to another principal.
@@ -11,6 +11,12 @@ pub(super) const TAKEN_USER: usize = 1;
 
 /// The `index` of a `TooSmall` obstacle when the task exceeds the limit on ports.
 pub(super) const PORT_LIMIT: usize = 1;
+
+/// The `index` of a `Volume` obstacle when one of the demand's volumes is on another agent.
+const VOLUME_ELSEWHERE: usize = 1;
+
+/// The `index` of a `Volume` obstacle when the demand may not place its volumes on the agent.
+const VOLUME_TOO_MUCH: usize = 2;
 
 /// What is needed to say why one demand does not fit.
 pub(super) struct Diagnosis<'a> {
@@ -34,8 +40,10 @@ pub(super) struct Obstacle {
 impl Ord for Obstacle {
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
         let key = |it: &Self| {
-            // An agent that the demand's own constraint rules out is listed last.
-            let is_wanted = !(it.is_permanent && it.kind == CauseKind::Constraint);
+            // An agent that the demand's own constraint or volume rules out is listed last.
+            let is_ruled_out = it.is_permanent && it.kind == CauseKind::Constraint;
+            let is_elsewhere = it.kind == CauseKind::Volume && it.index == VOLUME_ELSEWHERE;
+            let is_wanted = !is_ruled_out && !is_elsewhere;
             (is_wanted, !it.is_permanent || it.kind >= CauseKind::Limit, it.kind, it.index)
         };
         key(self).cmp(&key(other)).then_with(|| other.resource.cmp(&self.resource))
@@ -67,6 +75,20 @@ impl<'a> Diagnosis<'a> {
         let Self { state, demand, quota, .. } = *self;
         let plain =
             |kind, is_permanent, index| (Obstacle { is_permanent, kind, resource: None, index }, 0);
+        let wait = demand.volumes.as_ref().and_then(|it| it.availability.wait.as_ref());
+        let is_on_gone_agent = wait.is_some_and(|(_, wait)| *wait == VolumeWait::AgentGone);
+        let volume = |misfit| match misfit {
+            VolumeMisfit::Elsewhere => plain(CauseKind::Volume, true, VOLUME_ELSEWHERE),
+            VolumeMisfit::TooMuch => plain(CauseKind::Volume, true, VOLUME_TOO_MUCH),
+            VolumeMisfit::Waits => plain(CauseKind::Volume, is_on_gone_agent, 0),
+        };
+        // Nothing else about the agent matters if the volume is not there.
+        let misfit = self.volume_misfit(agent);
+        if let Some(misfit) = misfit.filter(|&it| it == VolumeMisfit::Elsewhere || is_on_gone_agent)
+        {
+            let (obstacle, shortfall) = volume(misfit);
+            return Some((obstacle, Example { agent, shortfall }));
+        }
         let first_violated = demand.constraints.first_violated(&agent.location, 1);
         if let Some(index) =
             first_violated.filter(|&it| !demand.spec.constraints[it].counts_tasks())
@@ -98,6 +120,7 @@ impl<'a> Diagnosis<'a> {
                 plain(CauseKind::TooSmall, true, PORT_LIMIT).0,
                 demand.ranking_shape.get(&ResourceName::Ports) - most,
             ),
+            Err(Misfit::Volume(misfit)) => volume(misfit),
             Err(Misfit::Full) => plain(CauseKind::Full, false, 0),
             Err(Misfit::Filtered) => plain(CauseKind::Filter, false, 0),
             Err(Misfit::Quota(index)) => self.quota_obstacle(index),
@@ -108,6 +131,12 @@ impl<'a> Diagnosis<'a> {
             }
         };
         Some((obstacle, Example { agent, shortfall }))
+    }
+
+    pub(super) fn volume_misfit(&self, agent: &Agent) -> Option<VolumeMisfit> {
+        let needs = self.demand.volumes.as_ref()?;
+        let member = self.demand.member;
+        fit::check_volumes(self.state, &needs.owner, member, &needs.availability, agent).err()
     }
 
     pub(super) fn quota_obstacle(&self, index: usize) -> (Obstacle, u64) {
@@ -127,6 +156,7 @@ impl<'a> Diagnosis<'a> {
         let shape = &fit::task_needs(state, demand, agent).resources;
         let mut bare = demand.spec.shape.clone();
         bare += &state.defaults_on(&demand.defaults, agent).into();
+        bare += &disk(demand.new_volume_disk());
         let has_overhead = !state.added_overhead(agent).is_empty()
             && !demand.spec.in_executors
             && !state.overcommits(demand.framework);
@@ -134,6 +164,10 @@ impl<'a> Diagnosis<'a> {
             let is_overhead = has_overhead && bare.fits_within(&agent.info.resources);
             let kind = if is_overhead { CauseKind::Overhead } else { CauseKind::TooSmall };
             return (kind, true, short);
+        }
+        let beside_volumes = agent.info.resources.without(&disk(agent.volume_disk()));
+        if let short @ Some(_) = shortfall(shape, &beside_volumes) {
+            return (CauseKind::Volume, true, short);
         }
         if let short @ Some(_) = shortfall(shape, &fit::capacity_for(state, demand.member, agent)) {
             return (CauseKind::Reserved, true, short);

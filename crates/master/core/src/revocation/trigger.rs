@@ -149,8 +149,9 @@ impl Revoker {
         *last_search = searched;
         let demand = state.demand(key);
         // With `max_per`, two revocations at once could both be for the last task that a rack may
-        // have.
-        let most = if demand.constraints.caps().next().is_some() { 1 } else { demand.unserved() };
+        // have. Tasks with volumes all go to one agent.
+        let is_single = demand.constraints.caps().next().is_some() || demand.volumes.is_some();
+        let most = if is_single { 1 } else { demand.unserved() };
         if state.claims().of(demand, ClaimKind::Revocation).len() as u64 >= most {
             return false;
         }

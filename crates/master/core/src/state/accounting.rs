@@ -8,8 +8,8 @@
 use allot_model::records::TaskRecord;
 use allot_model::{OverheadPolicy, Quantities, Resources, TaskId, TaskKind, Time};
 
-use super::State;
 use super::changes::StateChange;
+use super::{State, VolumeKey};
 use crate::table::{AccountKey, AgentKey};
 
 /// Sums over the *counted* agents, which are all but the unreachable ones.
@@ -74,6 +74,8 @@ pub(crate) struct Allocation {
     pub terminating: bool,
     /// What was taken from the agent's free pool for it: `needs`, unless the agent is overbooked.
     pub booked: Resources,
+    /// The volumes that it mounts, each with whether it may write.
+    pub volumes: Vec<(VolumeKey, bool)>,
 }
 
 /// Since when a task has made progress that revoking it would lose. An executor makes none itself.
@@ -92,7 +94,11 @@ impl Allocation {
             (record.overhead.clone(), Quantities::default())
         };
         needs += &policy.added(&overhead).into();
+        let volumes = record.spec.volumes().into_iter();
         Self {
+            volumes: volumes
+                .map(|it| ((record.principal.clone(), it.name), !it.read_only))
+                .collect(),
             member: Some(member),
             needs,
             overhead,
@@ -106,8 +112,8 @@ impl Allocation {
         }
     }
 
-    pub fn orphan(needs: Resources) -> Self {
-        Self { needs, ..Self::default() }
+    pub fn orphan(needs: Resources, volumes: Vec<(VolumeKey, bool)>) -> Self {
+        Self { needs, volumes, ..Self::default() }
     }
 
     pub fn booked_overhead(&self) -> Quantities {
@@ -193,6 +199,7 @@ impl State {
         if self.agents.rows[agent].counted {
             self.book_allocation(agent, &mut allocation);
         }
+        self.count_volume_user(agent, &task, &allocation.volumes, true);
         self.agents.rows[agent].allocations.insert(task, Box::new(allocation));
         self.agent_changed(agent);
     }
@@ -203,12 +210,27 @@ impl State {
             self.unbook_allocation(agent, &mut allocation);
         }
         if self.agents.rows[agent].overbooked {
-            // What has come free goes first to the tasks that are running with less than they need.
-            self.for_each_allocation(agent, Self::unbook_allocation);
-            self.agents.rows[agent].overbooked = false;
-            self.for_each_allocation(agent, Self::book_allocation);
+            self.rebook_agent(agent);
         }
+        self.count_volume_user(agent, task, &allocation.volumes, false);
         self.agent_freed(agent);
+    }
+
+    /// Gives what has come free to the volumes and tasks that have less than they need.
+    pub(super) fn rebook_agent(&mut self, agent: AgentKey) {
+        self.for_each_allocation(agent, Self::unbook_allocation);
+        self.book_volumes(agent, false);
+        self.agents.rows[agent].overbooked = false;
+        self.book_volumes(agent, true);
+        self.for_each_allocation(agent, Self::book_allocation);
+    }
+
+    /// Drops the orphans' allocations. The agent must not be counted if it has any.
+    pub(super) fn forget_orphans(&mut self, agent: AgentKey) {
+        let orphans = self.agents.rows[agent].allocations.iter().filter(|it| it.1.member.is_none());
+        for id in orphans.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.release_allocation(agent, &id);
+        }
     }
 
     /// Counts a task that is being killed as about to free its resources.
@@ -293,6 +315,7 @@ impl State {
         row.free = row.info.resources.clone();
         self.totals.total += row.free.amounts();
         self.totals.free += row.free.amounts();
+        self.book_volumes(agent, true);
         self.for_each_allocation(agent, Self::book_allocation);
         self.apply_reservations(agent);
         self.agent_freed(agent);
@@ -304,6 +327,7 @@ impl State {
             return;
         }
         self.lift_reservations(agent);
+        self.book_volumes(agent, false);
         self.for_each_allocation(agent, Self::unbook_allocation);
         let row = &mut self.agents.rows[agent];
         row.counted = false;

@@ -49,6 +49,7 @@ impl State {
         self.check_offers()?;
         self.check_domains()?;
         self.check_claims()?;
+        self.check_volumes()?;
         self.check_sessions()
     }
 
@@ -62,6 +63,8 @@ impl State {
             totals.total += left.amounts();
             let mut own = Parts::default();
             let used = agent.allocations.values().map(|it| (USED, it.member, &it.booked));
+            let used =
+                used.chain(agent.volumes.values().map(|it| (USED, Some(it.role), &it.booked)));
             let offered =
                 self.offers_on(agent).map(|(_, it)| (OFFERED, Some(it.member), &it.resources));
             let earmarked =

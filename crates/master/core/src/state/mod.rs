@@ -27,6 +27,7 @@ mod secrets;
 mod sessions;
 mod tasks;
 mod timers;
+mod volumes;
 
 use allot_model::records::Restore;
 use allot_model::{ClusterId, Epoch, TaskId, Time};
@@ -69,6 +70,12 @@ pub(crate) use self::tasks::Task;
 use self::tasks::Tasks;
 pub(crate) use self::timers::Timer;
 use self::timers::Timers;
+pub(crate) use self::volumes::Owner;
+use self::volumes::booking::VolumeBooking;
+pub(crate) use self::volumes::booking::disk;
+use self::volumes::needs::VolumeNeeds;
+pub(crate) use self::volumes::needs::{Availability, VolumeWait};
+use self::volumes::{VolumeKey, Volumes};
 use crate::io::SessionId;
 use crate::settings::{Protections, Settings};
 use crate::table::{AccountKey, AgentKey, DemandId, FrameworkKey};
@@ -91,6 +98,7 @@ pub(crate) struct State {
     offers: Offers,
     demands: Demands,
     accounts: Accounts,
+    volumes: Volumes,
     dynamic: DynamicReservations,
     totals: Totals,
     claims: Claims,
@@ -131,6 +139,7 @@ impl State {
             accounts: Accounts::default(),
             dynamic: DynamicReservations::new(),
             totals: Totals::default(),
+            volumes: Volumes::default(),
             claims: Claims::default(),
             changes: Changes::default(),
             event_log: EventLog::default(),
@@ -144,6 +153,7 @@ impl State {
         frameworks: Frameworks, tasks: Tasks, offers: Offers, demands: Demands, accounts: Accounts,
         dynamic: DynamicReservations, totals: Totals, claims: Claims, revocations: Revocations,
         event_log: EventLog, gate: CommitGate, secrets: Secrets,
+        volumes: Volumes,
     }
 
     pub fn now(&self) -> Time {

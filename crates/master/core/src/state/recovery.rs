@@ -35,6 +35,7 @@ impl State {
         let mut progresses = Vec::new();
         let mut revocations = Vec::new();
         let mut notes = Vec::new();
+        let mut volumes = Vec::new();
         for record in records {
             match record {
                 Record::Agent(info) => {
@@ -74,11 +75,13 @@ impl State {
                     state.revocations.mode = chosen
                 }
                 Record::RevocationMode { .. } => state.gate.delete(RecordKey::RevocationMode),
+                Record::Volume(volume) => volumes.push(*volume),
                 Record::Restore(restore) => state.restore = Some(restore),
                 Record::Token(token) => state.agents.credentials.recover(*token),
                 Record::Progress(progress) => progresses.push(progress),
             }
         }
+        volumes.into_iter().for_each(|volume| state.insert_volume(volume));
         for (id, key, value) in notes {
             let orphan =
                 || RecoveryError { what: format!("note {key} of {id}"), missing: "framework" };

@@ -131,6 +131,7 @@ impl State {
         self.timers.cancel(Timer::Reconciliation);
         self.timers.cancel(Timer::Adoption);
         self.enter_phase(RestorePhase::Over);
+        self.review_all_volume_demands();
         for framework in self.frameworks.by_id.values().copied().collect::<Vec<_>>() {
             self.forget_framework_if_done(framework);
         }

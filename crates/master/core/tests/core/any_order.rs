@@ -21,7 +21,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::master::Master;
-use crate::world::task;
+use crate::volumes::Volumes;
+use crate::world::{mounts, task};
 
 const MACHINES: [&str; 3] =
     ["cpus:4;mem:4GiB;ports:[80-83]", "cpus:2;mem:8GiB;gpus:{a,b}", "cpus:0.5;mem:1GiB;ports:[80]"];
@@ -52,6 +53,8 @@ struct Peers {
     accepts: Vec<(usize, Accept)>,
     /// The last update that any framework saw of each task.
     seen: BTreeMap<TaskId, TaskStatus>,
+    /// `None` on a cluster without volumes.
+    volumes: Option<Volumes>,
 }
 
 fn pick<T: std::str::FromStr<Err: std::fmt::Debug>>(pool: &[&str], index: usize) -> T {
@@ -66,7 +69,7 @@ impl Peers {
     fn register(&mut self, who: usize, machine: usize, forgotten: usize) -> Input {
         self.sessions += 1;
         self.agents[who] = self.sessions;
-        let info = AgentInfo {
+        let mut info = AgentInfo {
             id: pick(&["a1", "a2", "a3"], who),
             hostname: pick(&["a1", "a2", "a3"], who),
             resources: pick(&MACHINES, who + machine / 10),
@@ -84,7 +87,9 @@ impl Peers {
             containment: Default::default(),
         };
         let tasks = self.launches.iter().skip(forgotten).map(|(_, task)| task.clone()).collect();
+        let volumes = self.volumes.as_mut().map(|it| it.register(self.sessions, &mut info));
         let register = Register {
+            volumes: volumes.unwrap_or_default(),
             info,
             instance: "i".parse().unwrap(),
             condition: Default::default(),
@@ -122,6 +127,10 @@ impl Peers {
                 task.command = Default::default();
             } else if first_id.is_multiple_of(3) {
                 task.kind = TaskKind::Executor;
+            } else if self.volumes.is_some() {
+                // Now and then, not the volumes that the demand has named.
+                let key = key.as_str().parse::<usize>().unwrap() + usize::from(first_id % 7 == 0);
+                task.mounts = mounts(&Volumes::uses(key));
             }
             Launch { task, demand: Some(key.clone()) }
         };
@@ -139,6 +148,7 @@ impl Peers {
         let operator = |command| Input::Operator(RequestId(0), command);
         let agent = || ["a1", "a2", "a3"][who].to_string();
         Some(match kind {
+            55.. => self.volumes.as_mut()?.input(SessionId(self.agents[who]), x, y)?,
             41..=43 => call(Call::Revive {
                 roles: Vec::new(),
                 minimum: (y == 0).then(|| pick(&SHAPES, x)),
@@ -200,6 +210,9 @@ impl Peers {
                 demand.avoid.extend((y % 4 == 1).then(|| pick(&["a1", "a2", "a3"], y / 4)));
                 demand.avoid_failing = who != 2;
                 demand.wait_for_other_agents = who != 1;
+                if self.volumes.is_some() && !demand.in_executors {
+                    demand.volumes = Volumes::uses(x);
+                }
                 call(Call::Declare(demand))
             }
             9..=13 => self.accept(who, x * 12 + y)?,
@@ -239,6 +252,7 @@ impl Peers {
     }
 
     fn observe(&mut self, message: &Message) {
+        self.volumes.iter_mut().for_each(|volumes| volumes.observe(message));
         match message {
             Message::Scheduler(session, Event::Offer(offer)) => {
                 self.offers.push((*session, offer.clone()))
@@ -265,13 +279,13 @@ impl Peers {
 }
 
 /// Plays the steps, and returns every message.
-fn play(steps: &[Step]) -> Vec<Message> {
+fn play(steps: &[Step], volumes: Option<Volumes>) -> Vec<Message> {
     let mut settings = Settings::default();
     (settings.revoke_after, settings.min_runtime) = (Duration::from_secs(1), Duration::ZERO);
     settings.max_lost_work = Duration::from_secs(3);
     let mut master = Master::new(settings);
     let policy = |index| pick(&["uncharged", "charged", "minimum"], index);
-    let (mut peers, mut all) = (Peers::default(), Vec::new());
+    let (mut peers, mut all) = (Peers { volumes, ..Peers::default() }, Vec::new());
     let connect = || (0..3).flat_map(|who| [(0, who, 0, 0), (2, who, who, 0), (30, 0, 0, 9)]);
     let steps = connect().chain(steps.iter().flat_map(|&step| {
         let reconnect = connect().take(if step.0 == 40 { 3 * (step.1 + 1) } else { 0 });
@@ -279,11 +293,11 @@ fn play(steps: &[Step]) -> Vec<Message> {
     }));
     for step @ (kind, _, x, y) in steps {
         let messages = match kind {
-            0..=25 | 41..=48 => {
+            0..=25 | 41..=48 | 55.. => {
                 peers.input(step).map(|input| master.handle(input)).unwrap_or_default()
             }
             26..=32 => (0..=y).map_while(|_| master.sync_one()).flatten().collect(),
-            33..=39 | 49.. => {
+            33..=39 | 49..=54 => {
                 let millis = if kind >= 49 {
                     [100, 300, 600, 600, 1000, 2000, 5000, 11_000][x % 8]
                 } else {
@@ -303,13 +317,14 @@ fn play(steps: &[Step]) -> Vec<Message> {
             }
         };
         messages.iter().for_each(|message| peers.observe(message));
+        peers.volumes.iter().for_each(|volumes| volumes.check_none_is_lost(&master.core));
         all.extend(messages);
     }
     all
 }
 
-fn steps() -> impl Strategy<Value = Vec<Step>> {
-    prop::collection::vec((0u8..=54, 0usize..3, 0usize..12, 0usize..12), 0..200)
+fn steps(last_kind: u8) -> impl Strategy<Value = Vec<Step>> {
+    prop::collection::vec((0..=last_kind, 0usize..3, 0usize..12, 0usize..12), 0..200)
 }
 
 proptest! {
@@ -320,7 +335,14 @@ proptest! {
     })]
 
     #[test]
-    fn invariants_hold_and_equal_inputs_give_equal_effects(steps in steps()) {
-        prop_assert_eq!(play(&steps), play(&steps));
+    fn invariants_hold_and_equal_inputs_give_equal_effects(steps in steps(54)) {
+        prop_assert_eq!(play(&steps, None), play(&steps, None));
+    }
+
+    #[test]
+    fn a_volume_has_one_writer_and_only_removal_loses_it(steps in steps(57)) {
+        let create = (0..3).map(|name| (55, 0, name, 0));
+        let steps: Vec<_> = [(49, 0, 7, 0)].into_iter().chain(create).chain(steps).collect();
+        play(&steps, Some(Volumes::default()));
     }
 }

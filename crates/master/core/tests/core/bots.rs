@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_model::scheduler::{Accept, Call, Launch, Offer};
 use allot_model::{DemandKey, Resources, TaskId, TaskKind};
 
-use crate::world::{Action, World, task};
+use crate::world::{Action, World, mounts, task};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Behaviour {
@@ -75,6 +75,7 @@ impl World {
             let mut task = task(&format!("{name}-{}", framework.attempts), shape);
             if let Some(demand) = demand.as_ref().and_then(|key| framework.demands.get_mut(key)) {
                 demand.count = demand.count.saturating_sub(1);
+                task.mounts = mounts(&demand.volumes);
                 if let Some(executor) = offer.executors.first().filter(|_| demand.in_executors) {
                     task.kind = TaskKind::InExecutor {
                         executor: executor.clone(),

@@ -93,7 +93,14 @@ impl Cluster {
         };
         self.agents.push((info.clone(), info.resources.amounts().clone()));
         let (instance, condition) = ("i".parse().unwrap(), Default::default());
-        let register = Register { info, instance, condition, membership: None, tasks: vec![] };
+        let register = Register {
+            volumes: Vec::new(),
+            info,
+            instance,
+            condition,
+            membership: None,
+            tasks: vec![],
+        };
         self.handle(Input::Agent(SessionId(index as u64), Report::Register(Box::new(register))));
     }
 

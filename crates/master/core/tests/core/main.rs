@@ -14,5 +14,6 @@ mod scenario;
 mod script;
 mod show;
 mod splitting;
+mod volumes;
 mod watch;
 mod world;

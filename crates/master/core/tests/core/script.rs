@@ -7,7 +7,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allot_core::{Command, Input, MaintenanceAction, RequestId, Settings};
+use allot_core::{
+    Command, Input, MaintenanceAction, RequestId, Settings, VolumeAction, VolumeCommand,
+};
 use allot_model::agent::{AgentInfo, Condition, Containment, Isolation, Report};
 use allot_model::scheduler::{
     Accept, Call, DEFAULT_FAILOVER_TIMEOUT, ExecutorMessage, FrameworkInfo, Launch, Subscribe,
@@ -57,6 +59,14 @@ impl<'a> Options<'a> {
     fn duration(&mut self, name: &str) -> Option<Duration> {
         self.text(name).map(duration)
     }
+}
+
+/// Reads `volumes=a,b:ro`.
+fn volumes(options: &mut Options) -> Vec<allot_model::VolumeUse> {
+    let read = |text: &String| {
+        allot_model::VolumeUse::new(parse(text.trim_end_matches(":ro")), text.ends_with(":ro"))
+    };
+    options.list::<String, Vec<_>>("volumes").iter().map(read).collect()
 }
 
 pub fn run(world: &mut World, line: &str) {
@@ -116,6 +126,21 @@ pub fn run(world: &mut World, line: &str) {
                 line.split_once(rest[0]).map(|(_, tail)| format!("{}{tail}", rest[0])).unwrap();
             return (1..=parse(times))
                 .for_each(|n: u32| run(world, &template.replace('%', &n.to_string())));
+        }
+        ["volume", name, ref rest @ ..] => {
+            let size = |text| allot_model::units::parse_size(text).unwrap();
+            let action = match rest {
+                ["has", bytes] => VolumeAction::Create {
+                    size: size(bytes),
+                    shared: options.get("shared").unwrap_or(false),
+                    group: options.get("group"),
+                },
+                ["gets", bytes] => VolumeAction::Resize(size(bytes)),
+                ["goes"] => VolumeAction::Remove,
+                _ => panic!("unknown command: volume {name} {rest:?}"),
+            };
+            let command = VolumeCommand { owner: options.get("owner"), name: parse(name), action };
+            world.input(Input::Operator(RequestId(0), Command::Volume(command)));
         }
         ["operator", ref rest @ ..] => {
             world.input(Input::Operator(RequestId(0), command(rest, options)))
@@ -208,7 +233,8 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
                 task_users: users.into_iter().collect(),
                 containment,
             };
-            let tasks = world.agents.remove(name).map(|old| old.tasks).unwrap_or_default();
+            let old = world.agents.remove(name).map(|old| (old.tasks, old.volumes));
+            let (tasks, volumes) = old.unwrap_or_default();
             let (session, manual) =
                 (world.open_session(name), options.text("reports") == Some("manual"));
             world.agents.insert(
@@ -221,6 +247,7 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
                     silent: false,
                     instance: parse(options.text("instance").unwrap_or("1")),
                     tasks,
+                    volumes,
                 },
             );
             world.register(name);
@@ -245,6 +272,10 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
         ["fails", "all"] => world.agents.get_mut(name).unwrap().fault = Some(Resources::default()),
         ["fails", "none"] => world.agents.get_mut(name).unwrap().fault = None,
         ["fails", part] => world.agents.get_mut(name).unwrap().fault = Some(parse(part)),
+        ["gives", "volumes", "to", other] => {
+            let volumes = std::mem::take(&mut world.agents.get_mut(name).unwrap().volumes);
+            world.agents.get_mut(*other).unwrap().volumes.extend(volumes);
+        }
         ["returns"] => world.register(name),
         ["hangs"] => world.agents.get_mut(name).unwrap().silent = true,
         ["disconnects"] => {
@@ -322,6 +353,7 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             demand.needs = options.get("needs").unwrap_or_default();
             demand.user = options.get("user");
             demand.image = options.get("image");
+            demand.volumes = volumes(options);
             demand.avoid = options.list("avoid");
             demand.avoid_failing = options.text("failing") == Some("avoided");
             demand.wait_for_other_agents = options.get("waits").unwrap_or(true);
@@ -344,6 +376,8 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
             let checkpoints = options.get("checkpoints").unwrap_or(false);
             let grace = options.duration("grace").unwrap_or(allot_model::TaskSpec::DEFAULT_GRACE);
             let user: Option<String> = options.get("user");
+            let mounts = crate::world::mounts(&volumes(options));
+            let label = options.text("label");
             let launch = |pair: &[&str]| {
                 // `+e` is an executor, and `t@e` a task in it.
                 let (id, executor) =
@@ -358,6 +392,8 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
                 }
                 task.requires = requires;
                 task.stdin = stdin;
+                task.mounts.clone_from(&mounts);
+                task.labels.extend(label.map(|it| (it.into(), String::new())));
                 task.command.user.clone_from(&user);
                 task.checkpoints = checkpoints;
                 task.grace = grace;

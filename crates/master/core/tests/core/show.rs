@@ -84,6 +84,18 @@ pub fn show(world: &mut World, words: &[&str]) {
                 })
                 .collect()
         }
+        ["volumes"] => {
+            let describe = |it: &allot_core::views::VolumeView| {
+                let volume = &it.volume;
+                let owner = volume.owner.as_ref().map(|it| format!("{it}/")).unwrap_or_default();
+                let host = volume.placement.as_ref().map_or("no agent", |it| it.hostname.as_str());
+                format!("{owner}{} on {host}: {:?} {:?}", volume.name, it.state, it.tasks)
+            };
+            let mut lines: Vec<_> =
+                core.list_volumes(None, all).items.iter().map(describe).collect();
+            lines.sort();
+            lines
+        }
         ["earmarked"] => vec![format!("earmarked {}", core.status().capacity.earmarked)],
         ["roles"] => (core.list_roles(all).items.iter())
             .map(|r| {

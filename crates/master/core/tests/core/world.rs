@@ -12,6 +12,7 @@ use allot_model::{
     Command, Demand, DemandKey, FrameworkId, InstanceId, OfferId, Outcome, Resources, TaskId,
     TaskKind, TaskSpec, TaskState, TaskStatus, Time,
 };
+use allot_model::{HeldVolume, Volume, VolumeId, VolumeReport};
 
 use crate::bots::Behaviour;
 use crate::master::Master;
@@ -26,6 +27,21 @@ pub struct Agent {
     pub silent: bool,
     pub instance: InstanceId,
     pub tasks: BTreeMap<TaskId, HeldTask>,
+    pub volumes: BTreeMap<VolumeId, Volume>,
+}
+
+impl Agent {
+    fn held_volumes(&self) -> Vec<HeldVolume> {
+        let held = |volume: &Volume| {
+            let writes = |task: &&HeldTask| {
+                let mut uses = task.receipt.iter().flat_map(|it| it.volume_uses());
+                uses.any(|(used, writes)| writes && used.id == volume.id)
+            };
+            let writers = self.tasks.values().filter(writes).map(|it| it.id.clone()).collect();
+            HeldVolume { volume: Volume { is_made: true, ..volume.clone() }, writers }
+        };
+        self.volumes.values().map(held).collect()
+    }
 }
 
 #[derive(Default)]
@@ -77,6 +93,15 @@ pub fn task(id: &str, resources: Resources) -> TaskSpec {
     TaskSpec::new(id.parse().unwrap(), resources, Command::new(["true"]))
 }
 
+/// Mounts each volume under its own name.
+pub fn mounts(volumes: &[allot_model::VolumeUse]) -> Vec<allot_model::Mount> {
+    let mount = |it: &allot_model::VolumeUse| {
+        let mount = allot_model::Mount::volume(it.name.as_str(), it.name.as_str());
+        if it.read_only { mount.read_only() } else { mount }
+    };
+    volumes.iter().map(mount).collect()
+}
+
 impl World {
     pub fn new(settings: Settings) -> Self {
         Self {
@@ -120,6 +145,7 @@ impl World {
     pub fn send_registration(&mut self, name: &str, tasks: Vec<HeldTask>) -> SessionId {
         let (session, agent) = (self.open_session(name), &self.agents[name]);
         let register = Register {
+            volumes: agent.held_volumes(),
             info: agent.info.clone(),
             instance: agent.instance.clone(),
             condition: Default::default(),
@@ -243,7 +269,13 @@ impl World {
             }
             Message::Reply(
                 _,
-                Ok(Done::Role(_) | Done::Agent(_) | Done::Agents(_) | Done::RevocationMode),
+                Ok(
+                    Done::Role(_)
+                    | Done::Volume(_)
+                    | Done::Agent(_)
+                    | Done::Agents(_)
+                    | Done::RevocationMode,
+                ),
             ) => {}
             Message::Reply(_, Ok(_)) => self.seen.push("operator: done".into()),
             Message::Reply(_, Err(refusal)) => self.seen.push(format!("operator: {refusal}")),
@@ -256,6 +288,13 @@ impl World {
             _ if agent.silent => {}
             Order::Launch(launch) => {
                 let receipt = Some(launch.clone());
+                for volume in &launch.volumes {
+                    if volume.is_made && !agent.volumes.contains_key(&volume.id) {
+                        self.seen.push(format!("{name}: volume {} is missing", volume.name));
+                    } else {
+                        agent.volumes.insert(volume.id.clone(), volume.clone());
+                    }
+                }
                 let (id, resources) = (launch.task.id, launch.resources);
                 let held = HeldTask {
                     id: id.clone(),
@@ -286,6 +325,14 @@ impl World {
                     self.plan(runtime, Action::Exit(name.to_string(), id));
                 }
             }
+            Order::Volume(volume) if volume.is_removed => {
+                agent.volumes.remove(&volume.id);
+                let deleted =
+                    Input::Agent(agent.session, Report::Volume(VolumeReport::Deleted(volume.id)));
+                self.seen.push(format!("{name}: delete volume {}", volume.name));
+                self.input(deleted);
+            }
+            Order::Volume(volume) => drop(agent.volumes.insert(volume.id.clone(), *volume)),
             Order::Kill(id) if agent.manual => self.seen.push(format!("{name}: kill {id}")),
             Order::KillWithin { task, grace } => {
                 self.seen.push(format!("{name}: kill {task} within {grace:?}"));

@@ -19,6 +19,8 @@ const TABLE: &str = "
     Access/ShutOutAgents A  Access/ShutOutPrincipal A
     Masters/FindLeader ARFGD  Masters/ListMasters ARF
     Secrets/SetSecret AF  Secrets/ListSecrets AF  Secrets/RemoveSecret AF  Secrets/CheckSecrets AF
+    Volumes/ListVolumes ARF  Volumes/CreateVolume AF  Volumes/ResizeVolume AF
+    Volumes/RemoveVolume AF
     Masters/AddMaster A  Masters/RemoveMaster A  Masters/SaveBackup A
     Operator/GetStatus ARF  Operator/ListAgents ARF  Operator/ListFrameworks ARF
     Operator/ListOffers ARF  Operator/ListTasks ARF  Operator/GetTask ARF  Operator/ListRoles ARF

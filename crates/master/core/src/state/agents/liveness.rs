@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use allot_model::agent::{AgentInfo, Condition, Order};
 use allot_model::records::{Record, RecordKey};
+use allot_model::scheduler::WAIT_FOR_AGENT_LABEL;
 use allot_model::{InstanceId, Outcome, Reason, Refusal, RefusalKind, TaskEvent, TaskId};
 
 use crate::io::{Message, SessionId};
@@ -38,6 +39,9 @@ impl State {
             row.info = info.clone();
             self.gate.put(Record::Agent(info));
             self.recount_tasks_on(agent);
+            if !self.agents.rows[agent].volumes.is_empty() {
+                self.review_all_volume_demands();
+            }
         }
         agent
     }
@@ -55,8 +59,10 @@ impl State {
         // *allocation* is one live task's resources on the agent. An orphan, which is a task that
         // the master does not know, has an allocation with no member.
         row.missing.clear();
-        row.allocations.retain(|_, allocation| allocation.member.is_some());
-        if std::mem::take(&mut row.must_reregister) {
+        row.is_lost = false;
+        let must_reregister = std::mem::take(&mut row.must_reregister);
+        self.forget_orphans(agent);
+        if must_reregister {
             // After the master has started or been paused, all agents register at once. Others may
             // still be queued behind this one, and must not time out because the master is busy.
             self.pause_agent_timeouts(heartbeat_interval);
@@ -108,6 +114,7 @@ impl State {
         self.withdraw_from_offer(agent, "its agent disconnected");
         self.set_condition(agent, Condition::default());
         self.set_images(agent, Default::default());
+        self.review_awaited_volumes();
     }
 
     pub fn withdraw_from_offer(&mut self, agent: AgentKey, reason: &str) {
@@ -180,12 +187,29 @@ impl State {
     pub(super) fn forget_agent(&mut self, agent: AgentKey) {
         let hostname = &self.agents.rows[agent].info.hostname;
         let message = format!("agent {hostname} was silent for {:?}", self.settings.lost_after);
-        self.advance_all_on(agent, TaskEvent::Ended(Outcome::Lost), Reason::AgentLost, &message);
+        let tasks = self.agents.rows[agent].live_tasks().filter(|id| !self.waits_for_agent(id));
+        for id in tasks.cloned().collect::<Vec<_>>() {
+            self.advance(&id, TaskEvent::Ended(Outcome::Lost), Reason::AgentLost, &message);
+        }
         self.log_agent(agent, "lost", "");
-        self.remove_agent(agent);
+        let row = &mut self.agents.rows[agent];
+        if row.volumes.is_empty() && row.live_tasks().next().is_none() {
+            self.remove_agent(agent);
+        } else {
+            row.is_lost = true;
+            self.abandon_revocation(agent, "its agent is lost");
+            self.remove_from_losses(agent);
+        }
         // A master that was restored from a backup adopts unknown tasks for a while. That period
         // must end now, or it could later adopt a task that has been reported lost.
         self.end_adoption();
+    }
+
+    /// See [`WAIT_FOR_AGENT_LABEL`]. Nothing waits for the task of a framework that is removed.
+    fn waits_for_agent(&self, id: &TaskId) -> bool {
+        let task = &self.tasks.rows[id];
+        task.record.spec.labels.contains_key(WAIT_FOR_AGENT_LABEL)
+            && task.framework.is_some_and(|it| !self.frameworks.rows[it].record.removed)
     }
 
     /// The agent must be out of the cluster's totals (`uncount_agent`), and have no live tasks.
@@ -195,12 +219,18 @@ impl State {
         self.remove_from_losses(agent);
         self.timers.cancel(Timer::Drain(agent));
         self.clear_filters_and_penalties(agent);
+        self.forget_orphans(agent);
+        let had_volumes = !self.agents.rows[agent].volumes.is_empty();
+        self.abandon_volumes(agent);
         self.clear_location(agent);
         let row = self.agents.rows.remove(agent);
         self.agents.note_removal(&row);
         self.agents.by_id.remove(&row.info.id);
         self.agents.known_total -= row.info.resources.amounts();
         self.gate.delete(RecordKey::Agent(row.info.id.clone()));
+        if had_volumes || self.is_adopting() {
+            self.review_all_volume_demands();
+        }
     }
 
     pub(super) fn advance_all_on(

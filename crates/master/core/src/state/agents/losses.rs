@@ -83,14 +83,13 @@ impl State {
         let mut silent = 0;
         let mut has_tasks_at_risk = self.is_adopting();
         let mut may_yet_speak = false;
-        for (_, row) in
-            self.agents.rows.iter().filter(|(_, it)| it.session.is_none() || is_late(it))
-        {
+        let rows = || self.agents.rows.iter().map(|(_, it)| it).filter(|it| !it.is_lost);
+        for row in rows().filter(|it| it.session.is_none() || is_late(it)) {
             silent += 1;
             has_tasks_at_risk |= row.live_tasks().next().is_some();
             may_yet_speak |= row.session.is_some();
         }
-        let known = self.agents.rows.len();
+        let known = rows().count();
         let is_on_hold = silent >= FEWEST_TO_DOUBT
             && 2 * silent > known
             && has_tasks_at_risk

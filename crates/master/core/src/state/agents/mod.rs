@@ -14,7 +14,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use allot_model::agent::{AgentInfo, Condition};
-use allot_model::{AgentId, InstanceId, Maintenance, Quantities, Resources, TaskId, Time};
+use allot_model::{
+    AgentId, InstanceId, Maintenance, Quantities, Resources, TaskId, Time, VolumeId,
+};
 
 use self::attributes::{AttributeIndex, Location};
 use self::credentials::Credentials;
@@ -23,7 +25,7 @@ use self::losses::Losses;
 use self::watch_log::AgentLog;
 use super::accounting::Allocation;
 use super::claims::ClaimPart;
-use super::{OfferFilters, Reserved};
+use super::{OfferFilters, Reserved, VolumeBooking};
 use crate::io::SessionId;
 use crate::small_map::SmallMap;
 use crate::table::{AccountKey, AgentKey, FrameworkKey, Table};
@@ -51,6 +53,9 @@ pub(crate) struct Agent {
     pub must_reregister: bool,
     /// Whether its resources are in the cluster's totals. If not, its sums below are all zero.
     pub counted: bool,
+    /// It has been declared lost, and is remembered only for its volumes, or for tasks that wait
+    /// for it.
+    pub is_lost: bool,
     /// Its tasks need more than it has, because it came back with less.
     pub overbooked: bool,
     pub free: Resources,
@@ -72,6 +77,7 @@ pub(crate) struct Agent {
     pub claimed: Option<Box<ClaimPart>>,
     /// A sub-role's reservation comes before its parent's.
     pub reserved: Vec<Reserved>,
+    pub volumes: BTreeMap<VolumeId, VolumeBooking>,
     /// The number of its latest change.
     change: u64,
     /// Its live tasks. The values are boxed, so that searching the ids touches little memory.
@@ -181,6 +187,8 @@ impl Agents {
             must_reregister: false,
             counted: false,
             overbooked: false,
+            is_lost: false,
+            volumes: BTreeMap::new(),
             free: Resources::default(),
             used: Quantities::default(),
             offered: Quantities::default(),

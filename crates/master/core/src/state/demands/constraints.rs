@@ -136,7 +136,9 @@ impl State {
         let tasks = tasks.filter(|task| task.record.demand.as_ref() == Some(&demand.spec.key));
         let offers = framework.offers.iter().map(|number| &self.offers.rows[number]);
         let slots = offers.filter_map(|offer| Some((offer.agent, *offer.slots.get(&key)?)));
-        for (agent, tasks) in tasks.filter_map(|task| Some((task.agent?, 1))).chain(slots) {
+        let volumes = self.group_agents(demand).into_iter().map(|agent| (agent, 1));
+        let tasks = tasks.filter_map(|task| Some((task.agent?, 1)));
+        for (agent, tasks) in tasks.chain(slots).chain(volumes) {
             count(
                 &mut placed,
                 &demand.constraints.counted,
@@ -148,11 +150,11 @@ impl State {
         placed
     }
 
-    pub(super) fn recount_placed(&mut self, demand: DemandId) {
+    pub(in crate::state) fn recount_placed(&mut self, demand: DemandId) {
         self.demands.rows[demand].constraints.placed = self.count_placed_from_scratch(demand);
     }
 
-    pub(super) fn count_placed(
+    pub(in crate::state) fn count_placed(
         &mut self,
         demand: DemandId,
         agent: AgentKey,

@@ -22,6 +22,7 @@ impl State {
         let demand = self.demands.rows.insert(demand);
         self.frameworks.rows[framework].demands.insert(key, demand);
         self.recount_placed(demand);
+        self.link_volumes(demand, true);
         self.review_demand(demand);
         demand
     }
@@ -68,6 +69,7 @@ impl State {
         }
         self.changes.cluster_changed = true;
         if count == 0 {
+            self.link_volumes(demand, false);
             let row = self.demands.rows.remove(demand);
             self.timers.cancel(Timer::Avoidance(demand));
             row.constraints.named().for_each(|domain| self.agents.domains.release(domain));
@@ -117,6 +119,7 @@ impl State {
         }
         self.count_placed(demand, agent, slots, offered);
         self.review_demand(demand);
+        self.count_volume_slots(demand, slots, offered);
         if !offered {
             self.retry_filters(demand);
         }

@@ -19,10 +19,10 @@ use allot_model::{Demand, Quantities, Time};
 use self::arrivals::Arrivals;
 use self::avoided::Avoidance;
 use self::constraints::Constraints;
-use super::State;
 use super::changes::{StateChange, WaitChange};
 use super::claims::ClaimId;
 use super::timers::Timer;
+use super::{State, VolumeNeeds, disk};
 use crate::table::{AccountKey, DemandId, FrameworkKey, Table};
 
 /// The most tasks of one demand that are on offer at once, which bounds the work of one run.
@@ -42,7 +42,8 @@ pub(crate) struct DemandEntry {
     pub needs_some_mem: bool,
     /// What each task is offered of the resources that a declared shape leaves out.
     pub defaults: Quantities,
-    /// `spec.shape` plus `defaults`, which is what one task really takes. Ranks use it, and so does
+    /// `spec.shape` plus `defaults` and new volumes, which is what one task really takes.
+    /// Ranks use it, and so does
     /// the check of whether a quota could ever admit a task. For open offers, it is the shape of
     /// the member's last task.
     pub ranking_shape: Quantities,
@@ -52,6 +53,8 @@ pub(crate) struct DemandEntry {
     /// How many of its tasks are on offer. This never exceeds the demand's count.
     pub offered: u64,
     pub constraints: Constraints,
+    /// `None` if its tasks mount no volume.
+    pub volumes: Option<Box<VolumeNeeds>>,
     /// `None` while it avoids nothing.
     pub avoidance: Option<Box<Avoidance>>,
     /// When each waiting task was declared. Empty for open offers.
@@ -121,18 +124,28 @@ impl State {
         let declared = self.demands.iter().filter(|(_, it)| !it.open);
         let within = declared.filter(|(_, it)| self.accounts.is_within(it.member, role));
         for key in within.map(|(key, _)| key).collect::<Vec<_>>() {
-            let demand = &self.demands.rows[key];
-            let (defaults, ranking_shape) =
-                self.defaults_and_ranking_shape(demand.member, &demand.spec);
-            if defaults != demand.defaults {
-                self.drop_claims_of(key);
-                self.change_ranking_shape(key, ranking_shape.clone(), true);
-                let demand = &mut self.demands.rows[key];
-                demand.defaults = defaults;
-                demand.ranking_shape = ranking_shape;
+            // A limit on disk also changes how much of an agent new volumes may take.
+            if self.review_shape(key) || self.demands.rows[key].volumes.is_some() {
                 self.retry_demand(key);
             }
         }
+    }
+
+    /// Recomputes a declared demand's defaults and ranking shape. Returns whether they changed.
+    pub(super) fn review_shape(&mut self, key: DemandId) -> bool {
+        let demand = &self.demands.rows[key];
+        let (defaults, mut ranking_shape) =
+            self.defaults_and_ranking_shape(demand.member, &demand.spec);
+        ranking_shape += disk(demand.new_volume_disk()).amounts();
+        if ranking_shape == demand.ranking_shape && defaults == demand.defaults {
+            return false;
+        }
+        self.drop_claims_of(key);
+        self.change_ranking_shape(key, ranking_shape.clone(), true);
+        let demand = &mut self.demands.rows[key];
+        demand.defaults = defaults;
+        demand.ranking_shape = ranking_shape;
+        true
     }
 
     fn new_demand(
@@ -153,6 +166,7 @@ impl State {
             active: true,
             constraints: Constraints::new(&spec.constraints, &mut self.agents.domains),
             avoidance: None,
+            volumes: self.volume_needs(framework, &spec),
             spec,
             offered: 0,
             arrivals: Arrivals::default(),

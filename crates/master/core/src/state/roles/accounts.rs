@@ -80,6 +80,8 @@ pub(crate) struct Account {
     pub role: RoleName,
     /// The agents, known or not, on which it has a dynamic reservation.
     pub dynamic_on: BTreeSet<AgentId>,
+    /// How many placed volumes are charged to this role itself.
+    pub volumes: usize,
 
     pub overhead: Quantities,
     /// The part of `used` that is being killed.
@@ -146,11 +148,12 @@ impl Account {
         charged
     }
 
-    /// Whether the account must be kept even with no children, because it has a reservation or
-    /// settings.
+    /// Whether the account must be kept even with no children, because it has a reservation, a
+    /// volume or settings.
     pub fn is_pinned(&self) -> bool {
         !self.reserved_on.is_empty()
             || !self.dynamic_on.is_empty()
+            || self.volumes != 0
             || self.settings != RoleSettings::default()
     }
 
@@ -314,6 +317,11 @@ impl Accounts {
     pub fn pins(&mut self, role: AccountKey) -> (&mut BTreeSet<AgentKey>, &mut BTreeSet<AgentId>) {
         let account = &mut self.rows[role];
         (&mut account.reserved_on, &mut account.dynamic_on)
+    }
+
+    pub fn count_volume(&mut self, role: AccountKey, added: bool) {
+        let volumes = &mut self.rows[role].volumes;
+        *volumes = if added { *volumes + 1 } else { *volumes - 1 };
     }
 
     pub fn count_reservation(&mut self, role: AccountKey, amounts: &Quantities, added: bool) {

@@ -131,7 +131,8 @@ impl State {
         self.idle_beside(agent, tasks.chain(offers).chain(earmark))
     }
 
-    /// What is idle of each of the agent's reservations when these members hold this much.
+    /// What is idle of each of the agent's reservations when these members hold this much, beside
+    /// its volumes.
     pub fn idle_beside<'a>(
         &self,
         agent: &Agent,
@@ -142,8 +143,10 @@ impl State {
         if idle.is_empty() {
             return idle;
         }
-        for (member, held) in holders {
-            let mut rest = held.amounts().clone();
+        let volumes = agent.volumes.values().map(|it| (it.role, it.booked.amounts().clone()));
+        for (member, mut rest) in
+            volumes.chain(holders.map(|(it, held)| (it, held.amounts().clone())))
+        {
             for (reserved, idle) in agent.reserved.iter().zip(&mut idle) {
                 if self.accounts.is_within(member, reserved.role) {
                     let drawn = rest.least(idle);

@@ -174,6 +174,7 @@ impl State {
             },
             origin: origin.map(Box::new),
             secrets: Default::default(),
+            volumes: self.volumes_of(record),
         };
         self.order_when_durable(agent, Order::Launch(Box::new(assignment)));
     }

@@ -71,10 +71,15 @@ impl State {
             // The agent does not know who asked.
             status.reason = task.progress.kill.or(status.reason);
         }
+        let makes_volumes = is_first_start && !task.record.spec.mounts.is_empty();
         let is_new_health = task.state() == status.state
             && task.progress.latest.healthy != status.healthy
             && status.healthy.is_some();
-        match transition(task.state(), event) {
+        let step = transition(task.state(), event);
+        if makes_volumes {
+            self.mark_volumes_made(&id);
+        }
+        match step {
             Step::MoveTo(_) => self.set_status(status),
             Step::Stay if is_relayed => self.relay(status),
             Step::Stay if is_new_health => self.set_status(status),
