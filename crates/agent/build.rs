@@ -25,6 +25,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .boxed(".allot.agent.StoredTask.health")
         .boxed(".allot.agent.StoredTask.gateway")
         .skip_debug([".allot.agent.Launch", ".allot.agent.SecretFile"])
+        .boxed(".allot.agent.StoredTask.setting")
         .compile_fds(descriptors)?;
     Ok(())
 }

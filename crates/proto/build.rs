@@ -9,6 +9,7 @@ const API: &[&str] = &[
     "allot/v1/agent.proto",
     "allot/v1/executor.proto",
     "allot/v1/images.proto",
+    "allot/v1/interactive.proto",
     "allot/v1/jobs.proto",
     "allot/v1/masters.proto",
     "allot/v1/operator.proto",

@@ -50,6 +50,14 @@ impl Agents {
     }
 }
 
+/// Answers an exec as release 0.1 does, which does not know the request.
+fn refuse_exec(v1::RelayedRequest { id, request }: v1::RelayedRequest) -> Option<Report> {
+    let error = v1::RelayedError { code: tonic::Code::Unimplemented as i32, message: "?".into() };
+    let response = Some(v1::relayed_response::Response::Error(error));
+    matches!(request?, v1::relayed_request::Request::StartExec(_))
+        .then_some(Report::Response(v1::RelayedResponse { id, response }))
+}
+
 struct Held {
     assignment: v1::Assignment,
     ended: bool,
@@ -143,6 +151,9 @@ impl Agent {
             tokio::select! {
                 _ = beats.tick() => send(Report::Heartbeat(v1::Heartbeat {})),
                 order = orders.message() => match order {
+                    Ok(Some(v1::AgentOrder { order: Some(Order::Request(request)) })) => {
+                        refuse_exec(request).into_iter().for_each(send);
+                    }
                     Ok(Some(v1::AgentOrder { order: Some(order) })) => {
                         self.obey(order).into_iter().map(Report::Update).for_each(send);
                     }

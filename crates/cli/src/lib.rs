@@ -7,6 +7,7 @@ pub mod daemon;
 mod embedded;
 mod extensions;
 mod failure;
+mod input;
 mod logging;
 mod options;
 mod run;

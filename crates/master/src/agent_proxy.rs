@@ -1,4 +1,4 @@
-//! Forwards reads of output, files and usage to one agent over its stream, and matches the answers.
+//! Forwards reads, execs and input to one agent over its stream, and matches the answers.
 //!
 //! Each agent connection has its own table of requests, so only the agent that was asked can
 //! answer.
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use allot_proto::v1::{self, relayed_request::Request, relayed_response::Response};
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tonic::{Code, Status};
 
 use crate::send_queue::SendQueue;
@@ -18,8 +18,13 @@ use crate::sessions::ToAgent;
 const WAITING_READS: usize = 4096;
 /// Twice as long as an agent may wait for new output before it answers.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+/// Only this many large requests are in the agent's queue at once, so that a launch never waits
+/// behind much input.
+const QUEUED_LARGE_REQUESTS: usize = 2;
+const LARGE_BYTES: usize = 4096;
 
 pub(crate) struct AgentProxy {
+    large_requests: Arc<Semaphore>,
     pub(crate) send_queue: Arc<SendQueue<ToAgent>>,
     table: Mutex<Table>,
 }
@@ -57,21 +62,37 @@ pub(crate) fn failure(response: Option<Response>) -> Status {
 
 impl AgentProxy {
     pub(crate) fn new(send_queue: Arc<SendQueue<ToAgent>>) -> Arc<Self> {
-        Arc::new(Self { send_queue, table: Mutex::default() })
+        let large_requests = Semaphore::new(QUEUED_LARGE_REQUESTS).into();
+        Arc::new(Self { large_requests, send_queue, table: Mutex::default() })
     }
 
     /// Sends a request to the agent, and waits for its answer.
     pub(crate) async fn ask(&self, request: Request) -> Result<Option<Response>, Status> {
         let (reply, replied) = oneshot::channel();
         let row = self.enter(reply)?;
-        let request = v1::RelayedRequest { id: row.1, request: Some(request) };
-        self.send_queue.push(ToAgent::Request(request));
-        match tokio::time::timeout(ANSWER_TIMEOUT, replied).await {
+        let answer = async {
+            let is_large = request.encoded_len() > LARGE_BYTES;
+            let turn = if is_large {
+                self.large_requests.clone().acquire_owned().await.ok()
+            } else {
+                None
+            };
+            let request = v1::RelayedRequest { id: row.1, request: Some(request) };
+            self.send_queue.push(ToAgent::Request(request, turn));
+            replied.await
+        };
+        match tokio::time::timeout(ANSWER_TIMEOUT, answer).await {
             Ok(answer) => answer.map_err(|_| disconnected()),
             Err(_) => Err(Status::unavailable(format!(
                 "the agent did not answer within {ANSWER_TIMEOUT:?}; try again"
             ))),
         }
+    }
+
+    /// Sends a request that gets no answer.
+    pub(crate) fn tell(&self, request: Request) {
+        let request = v1::RelayedRequest { id: u64::MAX, request: Some(request) };
+        self.send_queue.push(ToAgent::Request(request, None));
     }
 
     fn enter(&self, reply: oneshot::Sender<Option<Response>>) -> Result<Row<'_>, Status> {

@@ -7,6 +7,7 @@ use allot_model::limits::WIRE_BYTES;
 use allot_proto::v1::access_server::{self, AccessServer};
 use allot_proto::v1::agent_link_server::{self, AgentLinkServer};
 use allot_proto::v1::images_server::{self, ImagesServer};
+use allot_proto::v1::interactive_server::{self, InteractiveServer};
 use allot_proto::v1::masters_server::{self, MastersServer};
 use allot_proto::v1::operator_server::{self, OperatorServer};
 use allot_proto::v1::scheduler_server::{self, SchedulerServer};
@@ -31,6 +32,7 @@ use crate::extension::{Extension, Leader};
 use crate::metrics::{self, Metrics};
 use crate::replication::{self, Group, GroupStatus};
 use crate::secrets::Delivery;
+use crate::services::interactive::{self, InteractiveService};
 use crate::services::{
     AccessService, ImagesService, MastersService, OperatorService, Records, SecretsService,
     SessionService, VolumesService,
@@ -48,6 +50,7 @@ const LEADER_SERVICES: &[&str] = &[
     volumes_server::SERVICE_NAME,
     agent_link_server::SERVICE_NAME,
     images_server::SERVICE_NAME,
+    interactive_server::SERVICE_NAME,
     operator_server::SERVICE_NAME,
     masters_server::SERVICE_NAME,
 ];
@@ -166,7 +169,9 @@ impl MasterRouter {
         let volumes = VolumesServer::new(VolumesService { engine: engine.clone() });
         let scheduler =
             SchedulerServer::new(sessions.clone()).max_decoding_message_size(WIRE_BYTES);
+        let interactive = InteractiveServer::new(InteractiveService::new(engine.clone()));
         let grpc = Routes::new(scheduler)
+            .add_service(interactive.max_decoding_message_size(interactive::REQUEST_BYTES))
             .add_service(AgentLinkServer::new(sessions).max_decoding_message_size(WIRE_BYTES))
             .add_service(ImagesServer::new(images).max_decoding_message_size(SMALL_REQUEST))
             .add_service(volumes.max_decoding_message_size(SMALL_REQUEST))

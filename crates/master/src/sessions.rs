@@ -167,7 +167,8 @@ pub(crate) enum ToAgent {
     /// Any order but a launch.
     Order(Order),
     Launch(PendingLaunch),
-    Request(v1::RelayedRequest),
+    /// The permit is held until the connection takes the request.
+    Request(v1::RelayedRequest, Option<tokio::sync::OwnedSemaphorePermit>),
 }
 
 impl Outgoing for ToAgent {
@@ -181,7 +182,7 @@ impl Outgoing for ToAgent {
                 2 * ITEM_BYTES + assignment.task.text_bytes() + assignment.task.payload_bytes()
             }
             Self::Order(Order::Message(message)) => ITEM_BYTES + message.data.len(),
-            Self::Request(request) => ITEM_BYTES + request.encoded_len(),
+            Self::Request(request, _) => ITEM_BYTES + request.encoded_len(),
             Self::Order(_) => ITEM_BYTES,
         }
     }
@@ -203,7 +204,8 @@ impl Outgoing for ToAgent {
         match self {
             Self::Order(order) => order.into(),
             Self::Launch(launch) => launch.into_order().into(),
-            Self::Request(request) => {
+            Self::Request(request, permit) => {
+                drop(permit);
                 v1::AgentOrder { order: Some(v1::agent_order::Order::Request(request)) }
             }
         }

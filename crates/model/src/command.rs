@@ -34,7 +34,8 @@ impl Command {
     }
 
     /// With an image, `argv` may be empty, or be only arguments for the image's entrypoint.
-    pub(crate) fn validate(&self, has_image: bool) -> Result<(), Invalid> {
+    #[doc(hidden)]
+    pub fn validate(&self, has_image: bool) -> Result<(), Invalid> {
         let program = self.argv.first().map(|first| self.program.as_ref().unwrap_or(first));
         if !has_image && program.is_none_or(String::is_empty) {
             return Err(

@@ -43,6 +43,7 @@ pub mod scheduler;
 mod secret;
 mod secret_value;
 mod status;
+mod stdin;
 mod suggestion;
 mod task;
 mod task_state;
@@ -89,10 +90,11 @@ pub use secret_value::{
     AssignedSecrets, DiscoveryAccess, SecretRecord, SecretValue, unknown_secret,
 };
 pub use status::{Reason, TaskStatus};
+pub use stdin::{Stdin, WindowSize};
 pub use suggestion::suggestion;
 pub use task::{TaskKind, TaskSpec};
 pub use task_state::{Outcome, Step, TaskEvent, TaskState, transition};
-pub use template::{Setting, Stdin, TaskTemplate};
+pub use template::{Setting, TaskTemplate};
 pub use time::Time;
 pub use volume::{
     HeldVolume, Volume, VolumeId, VolumeName, VolumePlacement, VolumeReport, VolumeUse,

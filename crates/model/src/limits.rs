@@ -72,6 +72,8 @@ pub const ALL_SECRETS_BYTES: usize = 4 * 1024 * 1024;
 pub const PAYLOAD_BYTES: usize = 256 * 1024;
 /// Bytes in one message between a framework and its executor.
 pub const EXECUTOR_MESSAGE_BYTES: usize = 64 * 1024;
+/// Bytes of input in one call.
+pub const INPUT_BYTES: usize = 256 * 1024;
 /// Bytes of data in one status.
 pub const STATUS_DATA_BYTES: usize = 256 * 1024;
 /// Unacknowledged updates with data that one task may have, on its agent and again on the master.

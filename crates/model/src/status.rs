@@ -39,6 +39,8 @@ pub enum Reason {
     TimeLimit,
     /// Its sandbox grew past its `disk`.
     DiskLimit,
+    /// The writer of its stdin went away before the end of the input, and the task needed more.
+    InputLost,
     /// Its health check failed too often.
     Unhealthy,
     /// One of its files could not be fetched, checked or unpacked.
@@ -86,6 +88,7 @@ words!(Reason {
     AgentLost => "agent_lost",
     AgentRestarted => "agent_restarted",
     TimeLimit => "time_limit",
+    InputLost => "input_lost",
     DiskLimit => "disk_limit",
     Unhealthy => "unhealthy",
     FetchFailed => "fetch_failed",

@@ -8,10 +8,9 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use crate::units::MIB;
-use crate::words::words;
 use crate::{
     Command, Enforcement, Features, File, HealthCheck, Image, Invalid, Mount, ResourceName,
-    Resources, SecretRef, limits,
+    Resources, SecretRef, Stdin, limits,
 };
 
 /// What a task runs, what it needs and how it is supervised. Many tasks can share one template. A
@@ -50,25 +49,6 @@ pub struct TaskTemplate {
     /// Where its standard input comes from.
     pub stdin: Stdin,
 }
-
-/// Where a task's standard input comes from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Stdin {
-    /// `/dev/null`.
-    #[default]
-    Null,
-    /// A pipe that a client writes to.
-    Pipe,
-    /// A terminal, which is also the task's stdout and stderr.
-    Terminal,
-}
-
-words!(Stdin {
-    Null => "none",
-    Pipe => "pipe",
-    Terminal => "terminal",
-});
 
 /// The value of one of a template's [settings](TaskTemplate::settings).
 pub enum Setting<'a> {

@@ -1,6 +1,6 @@
 //! Conversions for a task's image, mounts, references to secrets, and standard input.
 
-use allot_model::{Image, Invalid, Mount, MountSource, SecretRef, Stdin};
+use allot_model::{Image, Invalid, Mount, MountSource, SecretRef, Stdin, WindowSize};
 
 use crate::fields::present;
 use crate::v1;
@@ -67,22 +67,35 @@ impl TryFrom<v1::SecretRef> for SecretRef {
     }
 }
 
-impl From<Stdin> for v1::Stdin {
-    fn from(stdin: Stdin) -> Self {
-        match stdin {
-            Stdin::Null => Self::Unspecified,
-            Stdin::Pipe => Self::Pipe,
-            Stdin::Terminal => Self::Terminal,
-            other => unreachable!("{other:?} has no form on the wire"),
-        }
+impl From<WindowSize> for v1::WindowSize {
+    fn from(WindowSize { rows, columns }: WindowSize) -> Self {
+        Self { rows: rows.into(), columns: columns.into() }
     }
 }
 
-pub(crate) fn read_stdin(number: i32) -> Result<Stdin, Invalid> {
+impl From<v1::WindowSize> for WindowSize {
+    fn from(v1::WindowSize { rows, columns }: v1::WindowSize) -> Self {
+        let narrow = |count| u16::try_from(count).unwrap_or(u16::MAX);
+        Self { rows: narrow(rows), columns: narrow(columns) }
+    }
+}
+
+/// The fields `stdin` and `window_size` of a message.
+pub fn write_stdin(stdin: Stdin) -> (i32, Option<v1::WindowSize>) {
+    match stdin {
+        Stdin::Null => (v1::Stdin::Unspecified.into(), None),
+        Stdin::Pipe => (v1::Stdin::Pipe.into(), None),
+        Stdin::Terminal(size) => (v1::Stdin::Terminal.into(), Some(size.into())),
+        other => unreachable!("{other:?} has no form on the wire"),
+    }
+}
+
+/// The reverse of [`write_stdin`].
+pub fn read_stdin(number: i32, size: Option<v1::WindowSize>) -> Result<Stdin, Invalid> {
     match v1::Stdin::try_from(number) {
         Ok(v1::Stdin::Unspecified) => Ok(Stdin::Null),
         Ok(v1::Stdin::Pipe) => Ok(Stdin::Pipe),
-        Ok(v1::Stdin::Terminal) => Ok(Stdin::Terminal),
+        Ok(v1::Stdin::Terminal) => Ok(Stdin::Terminal(size.map(Into::into).unwrap_or_default())),
         Err(_) => Err(Invalid::new(format!("{number} is not a kind of stdin"))),
     }
 }

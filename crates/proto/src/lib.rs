@@ -39,6 +39,7 @@ mod volumes;
 
 pub use backoff::Backoff;
 pub use channel::{Bearer, Channel, Route, host_of};
+pub use container::{read_stdin, write_stdin};
 pub use credentials::{
     Credentials, MASTER_USER_VARIABLE, Pipes, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, check_private,
     read_public, read_secret,

@@ -31,6 +31,7 @@ impl From<TaskTemplate> for v1::TaskSpec {
             secrets,
             stdin,
         } = template;
+        let (stdin, window_size) = crate::write_stdin(stdin);
         Self {
             id: String::new(),
             name: String::new(),
@@ -50,7 +51,8 @@ impl From<TaskTemplate> for v1::TaskSpec {
             image: image.map(|image| (*image).into()),
             mounts: write_all(mounts),
             secrets: write_all(secrets),
-            stdin: v1::Stdin::from(stdin).into(),
+            stdin,
+            window_size,
         }
     }
 }
@@ -79,6 +81,7 @@ impl TryFrom<v1::TaskSpec> for TaskTemplate {
             mounts,
             secrets,
             stdin,
+            window_size,
         } = message;
         Ok(Self {
             resources: resources.unwrap_or_default().try_into()?,
@@ -95,7 +98,7 @@ impl TryFrom<v1::TaskSpec> for TaskTemplate {
             image: image.map(|image| image.try_into().map(Box::new)).transpose()?,
             mounts: read_all(mounts)?,
             secrets: read_all(secrets)?,
-            stdin: crate::container::read_stdin(stdin)?,
+            stdin: crate::read_stdin(stdin, window_size)?,
         })
     }
 }
@@ -208,7 +211,7 @@ fn read_state(number: i32) -> Result<TaskState, Invalid> {
     }
 }
 
-const REASONS: [(Reason, v1::Reason); 26] = [
+const REASONS: [(Reason, v1::Reason); 27] = [
     (Reason::Exited, v1::Reason::Exited),
     (Reason::Signalled, v1::Reason::Signalled),
     (Reason::OutOfMemory, v1::Reason::OutOfMemory),
@@ -223,6 +226,7 @@ const REASONS: [(Reason, v1::Reason); 26] = [
     (Reason::AgentLost, v1::Reason::AgentLost),
     (Reason::AgentRestarted, v1::Reason::AgentRestarted),
     (Reason::TimeLimit, v1::Reason::TimeLimit),
+    (Reason::InputLost, v1::Reason::InputLost),
     (Reason::DiskLimit, v1::Reason::DiskLimit),
     (Reason::Unhealthy, v1::Reason::Unhealthy),
     (Reason::FetchFailed, v1::Reason::FetchFailed),

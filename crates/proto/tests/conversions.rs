@@ -54,7 +54,7 @@ fn spec() -> TaskSpec {
         allot_model::Mount::host("/srv", "/in").read_only(),
     ];
     spec.secrets = vec![allot_model::SecretRef::variable(read("password"), "PASSWORD")];
-    spec.stdin = allot_model::Stdin::Terminal;
+    spec.stdin = allot_model::Stdin::Terminal(allot_model::WindowSize { rows: 50, columns: 132 });
     (spec.name, spec.grace, spec.requires) = ("name".into(), SPAN, read("cpus,processes"));
     spec.labels.insert("k".into(), "v".into());
     (spec.cpu_cap, spec.time_limit, spec.kind) = (true, Some(SPAN), TaskKind::Executor);

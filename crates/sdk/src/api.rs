@@ -7,7 +7,7 @@ pub use allot_proto::v1::SecretView;
 pub use allot_proto::v1::{
     AgentChanges, AgentInfo, AgentState, AgentView, BatchSpec, Capacity, Cause, ClusterEvent,
     ClusterStatus, Command, Condition, Constraint, CountRoomRequest, CountRoomResponse, CronSpec,
-    Demand, Devices, DrainWindow, Earmark, Endpoint, Enforcement, EventBatch, Executor,
+    Demand, Devices, DrainWindow, Earmark, Endpoint, Enforcement, EventBatch, ExecExit, Executor,
     ExplainResponse, Explanation, File, FileInfo, FrameworkInfo, FrameworkState, FrameworkView,
     Grant, HealthCheck, InExecutor, IndexRange, Isolation, JobInstance, JobKind, JobPlan, JobRun,
     JobSpec, JobState, JobUpdate, JobView, JoinedAgent, KillTaskResponse, Limit, Maintenance,

@@ -49,7 +49,7 @@ pub use allot_model::{
     Invalid, Limit, Mount, MountSource, NoteKey, OfferId, Outcome, Ports, Principal, Probe,
     Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources, RevocationId,
     RevocationMode, RoleName, RoleSettings, RoleUpdate, Rule, SecretName, SecretRef, Source, Stdin,
-    TaskId, TaskState, TaskStatus, Time, TokenKind, Weight,
+    TaskId, TaskState, TaskStatus, Time, TokenKind, Weight, WindowSize,
 };
 pub use allot_model::{VolumeName, VolumeUse};
 // For the job scheduler.
@@ -70,7 +70,10 @@ pub use framework::Framework;
 #[doc(hidden)]
 pub use note_log::NoteLog;
 pub use offer::{DrainWindow, Offer};
-pub use operator::{EventWatch, JobChange, Operator, SecretOwner, TaskQuery};
+pub use operator::{
+    Control, EventWatch, Exec, ExecCommand, ExecEvent, Input, JobChange, Operator, SecretOwner,
+    TaskQuery,
+};
 pub use output::{Output, OutputReader, Stream};
 pub use task::Task;
 pub use watch::AgentWatch;

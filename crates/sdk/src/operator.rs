@@ -18,6 +18,7 @@ mod backup;
 mod connection;
 mod events;
 mod images;
+mod interactive;
 mod jobs;
 mod maintenance;
 mod masters;
@@ -37,6 +38,7 @@ use tonic::{Response, Status};
 
 use self::connection::{Connection, Repeat};
 pub use self::events::EventWatch;
+pub use self::interactive::{Control, Exec, ExecCommand, ExecEvent, Input};
 pub use self::jobs::JobChange;
 pub use self::secrets::SecretOwner;
 use crate::{AgentWatch, Credentials, Error, dial};

@@ -242,7 +242,8 @@ impl Task {
         self.edit(|template| template.secrets.push(secret))
     }
 
-    /// Sets where the task's standard input comes from. The default is `/dev/null`.
+    /// Sets where the task's standard input comes from. The default is `/dev/null`. Write to a pipe
+    /// or a terminal with [`Operator::input`](crate::Operator::input).
     pub fn stdin(self, stdin: Stdin) -> Self {
         self.edit(|template| template.stdin = stdin)
     }

@@ -1,17 +1,20 @@
 //! The agent's process: its configuration, its store, its loop, and its connections.
 
 pub(crate) mod agent;
+mod calls;
 mod committer;
 pub(crate) mod config;
 mod containment;
 mod credential;
 mod dir_location;
 mod driver;
+mod entry;
 mod executors;
 pub mod gateway;
 mod health;
 mod housekeeping;
 mod images;
+mod interactive;
 mod isolation;
 mod launch;
 mod link;

@@ -4,5 +4,6 @@ pub(crate) mod cgroups;
 pub(crate) mod containment;
 pub(crate) mod fetcher;
 pub(crate) mod start;
+pub(crate) mod stdin;
 pub(crate) mod supervisor;
 pub(crate) mod usage;

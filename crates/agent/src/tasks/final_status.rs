@@ -46,6 +46,11 @@ pub(super) fn status(task: TaskId, end: &End, context: Context) -> TaskStatus {
             (Outcome::Failed, Some(Reason::TimeLimit), why)
         }
         Cause::DiskLimit => (Outcome::Failed, Some(Reason::DiskLimit), end.message.clone()),
+        Cause::InputLost => {
+            let why =
+                format!("its input was cut short, because its client left; the command {exit}");
+            (Outcome::Failed, Some(Reason::InputLost), why)
+        }
         Cause::BadCommand => (Outcome::Failed, Some(Reason::LaunchFailed), end.message.clone()),
         Cause::FetchFailed if end.oom_kills > 0 => {
             let why = "out of memory while fetching its files; ask for more mem";

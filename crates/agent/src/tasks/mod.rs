@@ -235,6 +235,7 @@ impl TaskTable {
         let record = &mut task.record;
         record.started |= status.state == TaskState::Running;
         record.ended |= status.state.is_ended();
+        record.setting.take_if(|_| record.ended);
         self.commits.changed.insert(status.task.clone());
         self.end_counts.count(record, &status);
         if record.gateway.is_some() && record.in_executor.is_some() {

@@ -25,9 +25,9 @@ impl TaskTable {
                     self.take_back(now, launch);
                 }
             }
-            // The daemon handles these: new output, a process that survives SIGKILL (`Stuck`), and
-            // an upgrade of the supervisor.
-            Notice::Wrote(_) | Notice::Stuck(_) | Notice::Upgraded(()) => {}
+            // The daemon handles these: new output, a process that survives SIGKILL (`Stuck`), an
+            // upgrade of the supervisor, and answers to calls.
+            Notice::Wrote(_) | Notice::Stuck(_) | Notice::Upgraded(()) | Notice::Answer(_) => {}
         }
     }
 

@@ -8,7 +8,7 @@ use allot_model::{
 };
 
 use super::{Task, TaskRecord, TaskTable, gateway_updates, registration};
-use crate::formats::{GatewayRecord, HealthRecord, Launch};
+use crate::formats::{GatewayRecord, HealthRecord, Launch, Setting};
 
 /// How to start a task on this machine.
 #[derive(Debug, Default)]
@@ -126,6 +126,11 @@ impl TaskTable {
                 task.record.executor = executor;
                 task.record.health = health;
                 task.record.options = launch.options;
+                task.record.setting = Some(Box::new(Setting {
+                    user: launch.user.clone(),
+                    user_name: launch.user_name.clone(),
+                    cwd: launch.cwd.clone(),
+                }));
                 task.pending_launch = Some(Box::new(launch));
                 self.commits.launch_waits = true;
             }

@@ -6,7 +6,8 @@ use allot_model::{Invalid, Resources, TaskStatus};
 use prost::Message;
 
 use crate::formats::{
-    ExecutorRecord, GatewayRecord, HealthRecord, InExecutorRecord, Layout, RunOptions, StoredTask,
+    ExecutorRecord, GatewayRecord, HealthRecord, InExecutorRecord, Layout, RunOptions, Setting,
+    StoredTask,
 };
 
 /// The environment, files and executor data are not stored. If the agent restarts before a task has
@@ -27,6 +28,8 @@ pub struct TaskRecord {
     pub unacknowledged: Vec<TaskStatus>,
     /// Removed when the task ends.
     pub health: Option<Box<HealthRecord>>,
+    /// For later processes. Removed when the task ends.
+    pub setting: Option<Box<Setting>>,
     /// Set if the task is a custom executor.
     pub executor: Option<ExecutorRecord>,
     /// Set if the task runs in a custom executor.
@@ -51,6 +54,7 @@ impl TaskRecord {
             ended: self.ended,
             unacknowledged: self.unacknowledged.into_iter().map(Into::into).collect(),
             health: self.health,
+            setting: self.setting,
             executor: self.executor,
             in_executor: self.in_executor,
             gateway: self.gateway,
@@ -73,6 +77,7 @@ impl TaskRecord {
             ended: stored.ended,
             unacknowledged: unacknowledged.collect::<Result<_, _>>()?,
             health: stored.health,
+            setting: stored.setting,
             executor: stored.executor,
             in_executor: stored.in_executor,
             gateway: stored.gateway,

@@ -66,6 +66,7 @@ fn expect(table: &mut TaskTable, expected: &[&str]) {
     let updates = updates.iter().map(|s| format!("{} #{} {}", s.task, s.sequence, s.state));
     let requests = requests.into_iter().map(|request| match request {
         Request::Hello(_) => "hello".into(),
+        Request::Call(call) => format!("call about {}", call.task),
         Request::Launch(launch) => format!("launch {}", launch.id),
         Request::KillWithin(it) => format!("kill {} within {}ms", it.id, it.grace_millis),
         Request::Kill(id) => format!("kill {id}"),

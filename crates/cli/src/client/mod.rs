@@ -8,6 +8,7 @@ mod demo;
 mod dev;
 mod drain;
 mod events;
+mod exec;
 mod explain;
 mod format;
 mod init;
@@ -64,6 +65,7 @@ struct Cli {
 enum Command {
     Run(Box<run::Args>),
     Attach(run::AttachArgs),
+    Exec(exec::Args),
     Dev(dev::Args),
     Init(init::Args),
     Sim(Box<sim::Args>),
@@ -190,6 +192,9 @@ pub fn main() -> ExitCode {
         Command::Attach(args) => {
             return runtime::block_on(run::attach(args, &cli.target)).unwrap_or_else(run_failed);
         }
+        Command::Exec(args) => {
+            return runtime::block_on(exec::run(args, &cli.target)).unwrap_or_else(run_failed);
+        }
         Command::Dev(args) => runtime::block_on(dev::run(args)),
         Command::Init(args) => Ok(init::run(&args)),
         Command::Sim(args) => Ok(sim::run(&args)),
@@ -211,13 +216,13 @@ fn asks_for_json() -> bool {
     flags.any(|word| word == "--json") && !asks_for_run()
 }
 
-/// Whether the subcommand is `run` or `attach`. It works on a command line that did not parse.
+/// Whether the subcommand is `run`, `attach` or `exec`, even on a command line that did not parse.
 fn asks_for_run() -> bool {
     let command = Cli::command();
     let mut words = std::env::args_os().skip(1);
     words
         .find(|word| command.find_subcommand(word).is_some())
-        .is_some_and(|word| word == "run" || word == "attach")
+        .is_some_and(|word| word == "run" || word == "attach" || word == "exec")
 }
 
 async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<()> {

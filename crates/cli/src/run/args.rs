@@ -17,6 +17,8 @@ const AFTER_HELP: &str = "\
 Examples:
   allot run --local -n 20 --cpus 0.1 --mem 64MiB -- sh -c 'echo hello from $ALLOT_TASK_INDEX'
   allot run --local -- ./script.sh
+  allot run -t --cpus 2 --mem 4GiB -- bash
+  gunzip < log.gz | allot run -- wc -l
   allot run --cpus 4 --mem 8GiB --gpus 1 --env WANDB_API_KEY --cwd /data -- python3 train.py
   allot run -n 1000 --retries 2 --name thumbnails -- /opt/bin/thumbnail
   allot run -n 3 --constraint rack=r1 --constraint 'max 1 per hostname' -- /opt/bin/probe
@@ -69,6 +71,15 @@ pub struct Args {
     /// How often to run a failed or lost task again
     #[arg(long, value_name = "N", default_value = "0", value_parser = retries)]
     retries: u32,
+    /// Give the task a terminal, and connect this one to it
+    #[arg(short, long)]
+    pub(super) tty: bool,
+    /// Pass no input on [default: a single task gets what is piped to this command]
+    #[arg(long)]
+    pub(super) no_stdin: bool,
+    /// Does nothing, because input is passed on by default. It is for those who type `-it`.
+    #[arg(short, hide = true)]
+    interactive: bool,
     /// Show only the tasks' output, and what goes wrong
     #[arg(short, long)]
     pub(super) quiet: bool,

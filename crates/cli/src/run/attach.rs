@@ -16,7 +16,10 @@ Examples:
 
 While a run has no client, its running tasks finish but no new ones start. It is kept for a week
 after the last task ends. If the old client is still running, it exits. The last half second of
-output may be shown again. Signals and exit codes are the same as for `allot run`.";
+output may be shown again. Signals and exit codes are the same as for `allot run`.
+
+A task with a terminal is connected to this one. Piped input cannot be continued: a task that needs
+more of it fails.";
 
 /// Resume a run whose client was killed, or lost its terminal
 #[derive(clap::Args)]
@@ -62,5 +65,6 @@ pub async fn take_over(target: &TargetFlags, args: &AttachArgs) -> anyhow::Resul
     let history = history.into_iter().filter_map(|task| task.status?.try_into().ok());
     let id_prefix = attempt::new_id_prefix(spec.name());
     let history = Some(history.collect());
-    Ok(Start { operator, framework, spec, progress, id_prefix, history, is_local: false })
+    let stdin = super::stdin::Plan::resume(&spec);
+    Ok(Start { stdin, operator, framework, spec, progress, id_prefix, history, is_local: false })
 }

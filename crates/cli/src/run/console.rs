@@ -11,7 +11,9 @@ use allot_sdk::Stream;
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
+use super::spec::RunSpec;
 use crate::failure::escaped;
+use crate::input::terminal;
 
 /// Pieces of output that may wait to be written.
 const QUEUED_OUTPUT: usize = 64;
@@ -34,7 +36,8 @@ enum Message {
 
 impl Console {
     /// The receiver gets the first failure to write to stdout.
-    pub fn start(tasks: u64, quiet: bool) -> io::Result<(Self, mpsc::Receiver<io::Error>)> {
+    pub fn start(spec: &RunSpec, quiet: bool) -> io::Result<(Self, mpsc::Receiver<io::Error>)> {
+        let tasks = spec.count;
         // A single task's output may stop within a line, where a bar would write over it.
         let bar = (tasks > 1 && !quiet && io::stderr().is_terminal()).then(|| {
             let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {wide_msg}");
@@ -46,7 +49,9 @@ impl Console {
         let stderr_failed = Arc::<AtomicBool>::default();
         let writer = Writer { bar, failed: Some(failed), stderr_failed: stderr_failed.clone() };
         std::thread::Builder::new().name("console".into()).spawn(move || writer.run(messages))?;
-        let capacity = Arc::new(Semaphore::new(QUEUED_OUTPUT));
+        // With a terminal, Ctrl-C must end a flood of output at once.
+        let capacity =
+            Arc::new(Semaphore::new(if spec.has_terminal() { 1 } else { QUEUED_OUTPUT }));
         Ok((Self { writes, capacity, stderr_failed, has_bar, quiet }, failure))
     }
 
@@ -69,7 +74,7 @@ impl Console {
 
     /// Prints a problem, even with `--quiet`.
     pub fn warn(&self, text: &str) {
-        let line = format!("allot: {}\n", escaped(text));
+        let line = format!("allot: {}{}", escaped(text), terminal::line_end());
         let _ = self.writes.send(Message::Write(Stream::Stderr, line.into_bytes(), None));
     }
 

@@ -14,6 +14,7 @@ use super::FAILOVER_TIMEOUT;
 use super::console::Console;
 use super::exit::{OWN_FAILURE, signal_code};
 use super::progress::Progress;
+use super::stdin::Feeder;
 use super::tasks::Tasks;
 use crate::signals::StopSignals;
 
@@ -45,6 +46,8 @@ pub struct EventLoop<'a> {
     pub tasks: Tasks,
     pub console: Console,
     pub stdout_failure: mpsc::Receiver<io::Error>,
+    /// `None` once the run is being stopped.
+    pub feeder: Option<Feeder>,
     pub signals: &'a mut StopSignals,
     /// Whether the tasks' sandboxes go away with this process.
     pub is_local: bool,
@@ -97,6 +100,7 @@ impl EventLoop<'_> {
                     }
                     stdout_failed(error)
                 }
+                Some(Err(error)) = async { Some(self.feeder.as_mut()?.await) } => Err(error),
                 () = self.console.close(), if is_over => break,
                 _ = ticks.tick(), if self.tasks.is_resumable && !is_over => {
                     self.tasks.save_notes(self.framework, Progress::save_with_offsets);
@@ -133,6 +137,9 @@ impl EventLoop<'_> {
                     return Ok(End::Detached(OWN_FAILURE));
                 }
             };
+            // The signal that stops the run may have killed the writer of its stdin too, and the
+            // task must not take that for the end of its input.
+            self.feeder = None;
             if stopped.is_none() {
                 self.tasks.stop(self.framework, *stop.as_ref().unwrap_or(&OWN_FAILURE));
                 stopped = Some(stop);

@@ -36,7 +36,9 @@ pub fn describe(outcome: Outcome, status: &TaskStatus) -> String {
     }
     let what = match (outcome, status.reason) {
         (_, Some(Reason::DiskLimit)) => "went over its disk limit".into(),
-        (_, Some(Reason::TimeLimit | Reason::Unhealthy)) => "was stopped".into(),
+        (_, Some(Reason::TimeLimit | Reason::Unhealthy | Reason::InputLost)) => {
+            "was stopped".into()
+        }
         (_, Some(Reason::FetchFailed)) => "could not fetch its files".into(),
         (_, Some(Reason::PullFailed)) => "could not be started".into(),
         (Outcome::Failed, _) => "failed".into(),

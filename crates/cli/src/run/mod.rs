@@ -3,7 +3,7 @@
 //!
 //! This file starts and ends a run: the embedded cluster for `--local`, the connections, and the
 //! teardown. In between, `event_loop` drives `tasks`, which uses the SDK's batch engine. `relay`
-//! copies output to the `console`, and `progress` stores what `allot attach` needs.
+//! copies output to the `console`, `stdin` passes input on, and `progress` stores what `allot attach` needs.
 
 mod addresses;
 mod args;
@@ -11,21 +11,22 @@ mod attach;
 mod attempt;
 mod console;
 mod event_loop;
-mod exit;
+pub mod exit;
 pub mod gaps;
 mod image;
 mod lines;
 mod progress;
 mod relay;
 mod spec;
+mod stdin;
 mod tasks;
 mod waiting;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
-use allot_model::TaskStatus;
 use allot_model::scheduler::{DEFAULT_FAILOVER_TIMEOUT, KEEP_TASKS_NOTE};
+use allot_model::{Stdin, TaskStatus};
 use allot_sdk::{Framework, Operator, RefusalKind};
 use anyhow::{Context, anyhow};
 use tokio::time::timeout;
@@ -37,6 +38,7 @@ use self::event_loop::{End, EventLoop};
 pub use self::image::describe_pulls;
 use self::progress::Progress;
 use self::spec::RunSpec;
+use self::stdin::{Feed, Plan};
 use self::tasks::Tasks;
 use crate::embedded::{Embedded, EmbeddedOptions};
 use crate::failure;
@@ -63,6 +65,7 @@ struct Start {
     /// For a run that is taken over, the latest status of each task that the master remembers.
     history: Option<Vec<TaskStatus>>,
     is_local: bool,
+    stdin: Plan,
 }
 
 pub async fn run(args: Args, target: &TargetFlags) -> ExitCode {
@@ -91,10 +94,11 @@ fn exit_code(end: anyhow::Result<End>) -> ExitCode {
 }
 
 async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End> {
-    let spec = args.spec()?;
+    let mut spec = args.spec()?;
+    let stdin = Plan::choose(&mut spec, args.tty, args.no_stdin)?;
     let mut signals = StopSignals::catch()?.and_hangup()?;
     if !args.local {
-        return run_on(&target.resolve()?, args, spec, &mut signals).await;
+        return run_on(&target.resolve()?, args, spec, stdin, &mut signals).await;
     }
     if let Err(error) = check_own_user(spec.task.command.user.as_deref()) {
         let _ = failure::report(&error, CANNOT_EXECUTE);
@@ -105,7 +109,7 @@ async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End>
     let mut cluster = Embedded::start(options).await?;
     let target = cluster.target();
     let end = tokio::select! {
-        end = run_on(&target, args, spec, &mut signals) => end,
+        end = run_on(&target, args, spec, stdin, &mut signals) => end,
         error = cluster.failed() => Err(error),
     };
     // However the run ended, its tasks and its directory are removed with the embedded cluster.
@@ -134,13 +138,14 @@ async fn run_on(
     target: &Target,
     args: &Args,
     mut spec: RunSpec,
+    stdin: Plan,
     signals: &mut StopSignals,
 ) -> anyhow::Result<End> {
     tokio::select! {
         pinned = image::pin(target, &mut spec) => pinned?,
         name = signals.next() => return Ok(End::Abandoned(event_loop::code_for(name))),
     }
-    let mut start = std::pin::pin!(connect(target, args, spec));
+    let mut start = std::pin::pin!(connect(target, args, spec, stdin));
     let signal = tokio::select! {
         start = &mut start => return supervise(start?, args.quiet, signals).await,
         name = signals.next() => name,
@@ -152,18 +157,23 @@ async fn run_on(
 }
 
 async fn supervise(start: Start, quiet: bool, signals: &mut StopSignals) -> anyhow::Result<End> {
-    let Start { operator, mut framework, spec, progress, id_prefix, history, is_local } = start;
+    let Start { operator, mut framework, spec, progress, id_prefix, history, is_local, stdin } =
+        start;
     framework.set_note(KEEP_TASKS_NOTE.parse()?, *b"yes")?;
     let (console, stdout_failure) =
-        Console::start(spec.count, quiet).context("cannot start a thread")?;
+        Console::start(&spec, quiet).context("cannot start a thread")?;
 
     let why = waiting::explain(operator.clone(), framework.id().clone(), console.clone());
     let explainer = tokio::spawn(why);
     let pulls = spec.task.image.is_some().then(|| {
         tokio::spawn(image::show_pulls(operator.clone(), framework.id().clone(), console.clone()))
     });
-    let mut tasks = Tasks::new(spec, progress, id_prefix, operator, console.clone());
-    let show_attach_hint = history.is_none();
+    let has_pipe = spec.task.stdin == Stdin::Pipe;
+    let (feed, feeder) = Feed::new(stdin, spec.task.stdin, operator.clone(), console.clone());
+    let running = feed.running();
+    // The hint would disturb what a terminal shows.
+    let show_attach_hint = history.is_none() && !spec.has_terminal();
+    let mut tasks = Tasks::new(spec, progress, id_prefix, operator.clone(), console.clone(), feed);
     match history {
         Some(history) => tasks.resume(&framework, history),
         None if is_local => {}
@@ -174,6 +184,7 @@ async fn supervise(start: Start, quiet: bool, signals: &mut StopSignals) -> anyh
         tasks,
         console: console.clone(),
         stdout_failure,
+        feeder: Some(feeder),
         signals,
         is_local,
         show_attach_hint,
@@ -203,6 +214,8 @@ async fn supervise(start: Start, quiet: bool, signals: &mut StopSignals) -> anyh
         Ok(End::Detached(_)) => {
             // The notes that `attach` needs may still be on their way.
             let _ = timeout(CLEANUP_TIMEOUT, framework.detach()).await;
+            let task = running.borrow().clone().filter(|_| has_pipe);
+            let _ = timeout(CLEANUP_TIMEOUT, stdin::abandon(&operator, task)).await;
             console.warn(&remedy);
         }
         Ok(End::Abandoned(_)) | Err(_) => {
@@ -226,7 +239,12 @@ async fn tear_down_quickly(framework: Framework) -> bool {
     }
 }
 
-async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<Start> {
+async fn connect(
+    target: &Target,
+    args: &Args,
+    mut spec: RunSpec,
+    stdin: Plan,
+) -> anyhow::Result<Start> {
     let needs_grant = args.role.is_none() && target.credentials.has_token();
     let grant = if needs_grant { target.operator().await?.identity().await? } else { None };
     if spec.task.needs().secrets {
@@ -256,6 +274,7 @@ async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<
             return Err(error.into());
         }
     };
+    let stdin = stdin.adapt(&mut spec, &operator).await;
     let progress = Progress::new(spec.count);
     Ok(Start {
         operator,
@@ -265,5 +284,6 @@ async fn connect(target: &Target, args: &Args, spec: RunSpec) -> anyhow::Result<
         id_prefix,
         history: None,
         is_local: args.local,
+        stdin,
     })
 }

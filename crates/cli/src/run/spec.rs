@@ -21,6 +21,10 @@ impl RunSpec {
         Some(self.task.name.as_str()).filter(|name| !name.is_empty())
     }
 
+    pub fn has_terminal(&self) -> bool {
+        matches!(self.task.stdin, allot_model::Stdin::Terminal(_))
+    }
+
     pub fn template(&self) -> Task {
         // The run requeues by itself, so that each try has its own output and a place in the notes.
         let task =

@@ -16,6 +16,8 @@ use super::exit;
 use super::progress::{self, Progress};
 use super::relay::{EndSender, Relays, TaskEnd};
 use super::spec::RunSpec;
+use super::stdin::Feed;
+use crate::input::REPLAY_BYTES;
 
 pub fn policy(retry: RetryPolicy) -> Policy {
     // The master and the agents keep only the last 10,000 ended tasks, and a queued task runs
@@ -32,6 +34,7 @@ pub struct Tasks {
     console: Console,
     /// Set if the tasks have ports.
     addresses: Option<Addresses>,
+    feed: Feed,
     pub relays: Relays,
     pub progress: Progress,
     /// Whether the run's progress is stored in notes, so that it can be attached to.
@@ -62,6 +65,7 @@ impl Tasks {
         id_prefix: String,
         operator: Operator,
         console: Console,
+        feed: Feed,
     ) -> Self {
         let has_ports = spec.task.resources.amounts().port_count() != 0;
         Self {
@@ -71,6 +75,7 @@ impl Tasks {
             spec,
             id_prefix,
             console,
+            feed,
             progress,
             is_resumable: false,
             taken: Indices::default(),
@@ -160,6 +165,9 @@ impl Tasks {
                 self.addresses.iter().for_each(|it| it.print(status.task.clone()));
                 let end_sender = self.relays.start(status.task.clone(), attempt);
                 self.started.insert(id, (status.task.clone(), end_sender));
+                if self.spec.count == 1 {
+                    self.feed.set_running(Some(status.task.clone()));
+                }
             }
             TaskState::Unreachable => {
                 self.console
@@ -192,9 +200,27 @@ impl Tasks {
         let Some(attempt) = self.live.remove(id) else { return };
         self.unhealthy.remove(id);
         let cause = EndCause::of(status).unwrap_or(EndCause::Failed);
-        let decision = self.progress.record_end(&self.policy(), attempt.index, cause);
+        if self.spec.count == 1 {
+            self.feed.set_running(None);
+        }
+        let mut policy = self.policy();
+        let would_run_again = policy.retry.decide(attempt.counts, cause).next_attempt().is_some();
+        // Another attempt would get only a part of the input.
+        if !self.feed.can_repeat() || status.reason == Some(Reason::InputLost) {
+            policy.retry = RetryPolicy::NEVER;
+        }
+        let decision = self.progress.record_end(&policy, attempt.index, cause);
         let next = decision.next_attempt().map(|counts| Attempt { counts, ..attempt });
-        let message = self.message(outcome, status, decision);
+        let message = if would_run_again && !self.feed.can_repeat() {
+            Some(format!(
+                "{}; it is not run again, because only {} MiB of a pipe's input can be repeated; \
+                 redirect stdin from a file instead",
+                exit::describe(outcome, status),
+                REPLAY_BYTES >> 20
+            ))
+        } else {
+            self.message(outcome, status, decision)
+        };
 
         let end_sender = self.started.remove(id).map(|(_, end_sender)| end_sender);
         let has_run =

@@ -166,6 +166,17 @@ impl Core {
         handlers::check_sandbox_owner(&self.cluster.state, grant, id)
     }
 
+    /// The session of the agent on which the caller may run a command in the task, or write to its
+    /// stdin. `None` if the task has ended.
+    pub fn session_to_enter(
+        &self,
+        grant: Option<&Grant>,
+        id: &TaskId,
+    ) -> Result<Option<crate::SessionId>, Refusal> {
+        let is_live = handlers::check_entry(&self.cluster.state, grant, id)?;
+        is_live.then(|| self.cluster.session_of_task(id)).transpose()
+    }
+
     /// What to tell a framework about a task that the master does not know.
     pub fn fate_of_unknown_task(&self, agent: Option<&AgentId>) -> Finding {
         reads::fate_of_unknown_task(&self.cluster.state, agent)

@@ -56,6 +56,11 @@ pub enum Input {
 #[derive(Clone, Debug)]
 pub enum Command {
     KillTask(String),
+    /// Only checks and logs an `allot exec`. The shell carries it out.
+    Exec {
+        task: TaskId,
+        program: String,
+    },
     TeardownFramework(String),
     SetRole(RoleName, RoleUpdate),
     RemoveRole(RoleName),

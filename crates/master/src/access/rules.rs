@@ -69,6 +69,7 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
             Rule::Kinds(&[Agent])
         }
         ("allot.v1.Scheduler", "Session") => OWNERS,
+        ("allot.v1.Interactive", "Exec" | "WriteInput" | "Control") => OWNERS,
         ("allot.v1.Secrets", "SetSecret" | "ListSecrets" | "RemoveSecret" | "CheckSecrets") => {
             OWNERS
         }

@@ -5,6 +5,7 @@ mod agent_link;
 mod events;
 mod images;
 mod input_batch;
+pub(crate) mod interactive;
 mod maintenance;
 mod masters;
 mod operator;

@@ -23,6 +23,7 @@ impl Driver {
                     self.supervisor.send(Request::MasterConnected(false));
                 }
                 self.components.images.forget_launches();
+                self.interactive.master_disconnected();
                 let register = self.components.register();
                 self.registered_condition = register.condition.clone();
                 let _ = reply.send(register);
@@ -144,6 +145,10 @@ impl Driver {
             Some(relayed_request::Request::ResolveImage(request)) => {
                 let Components { images, launcher, .. } = &self.components;
                 self.resolves.begin(id, request, &images.cache, launcher, answers)
+            }
+            Some(request) => {
+                let Components { table, launcher, .. } = &self.components;
+                self.interactive.begin(id, request, (table, launcher), answers)
             }
             None => {
                 let why = "the agent is too old for this request; upgrade it";

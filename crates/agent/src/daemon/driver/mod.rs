@@ -23,6 +23,7 @@ use tokio::time::{Instant, sleep_until};
 use tracing::debug;
 
 use crate::Error;
+use crate::daemon::calls::Calls;
 use crate::daemon::committer::Committer;
 use crate::daemon::executors::{ExecutorStreams, Input};
 use crate::daemon::gateway::AgentHandle;
@@ -32,6 +33,7 @@ use crate::daemon::health::launches::LaunchMonitor;
 use crate::daemon::housekeeping::Housekeeper;
 use crate::daemon::images::Images;
 use crate::daemon::images::resolves::Resolves;
+use crate::daemon::interactive::Interactive;
 use crate::daemon::launch::Launcher;
 use crate::daemon::launch::user_principals::UserPrincipals;
 use crate::daemon::link::{Event, Session};
@@ -72,6 +74,8 @@ pub(crate) struct Driver {
     browser: Browser,
     usage_reads: UsageReads,
     resolves: Resolves,
+    calls: Calls,
+    interactive: Interactive,
     checks: Checks,
     host_check: JoinSet<()>,
     launch_monitor: LaunchMonitor,
@@ -98,6 +102,7 @@ impl Driver {
         components: Components,
         registered: watch::Sender<bool>,
     ) -> Result<Self, Error> {
+        let calls = Calls::new();
         let mut driver = Self {
             executors: ExecutorStreams::start(&components.launcher)?,
             supervisor: components.connect_to_supervisor().await?,
@@ -105,7 +110,9 @@ impl Driver {
             browser: Browser::new(components.launcher.dir.clone(), &components.launcher.users),
             usage_reads: UsageReads::new(),
             resolves: Resolves::default(),
-            checks: Checks::new(&components.launcher, &components.info),
+            interactive: Interactive::new(calls.caller.clone()),
+            checks: Checks::new(calls.caller.clone(), &components.info),
+            calls,
             host_check: JoinSet::new(),
             launch_monitor: LaunchMonitor::new(components.conditions.clone()),
             components,
@@ -125,7 +132,7 @@ impl Driver {
     /// Resumes the health checks of recovered tasks, and starts the host's.
     pub async fn start_health_checks(&mut self, host: Option<HostCheck>) {
         for task in self.components.table.tasks() {
-            self.checks.update(task.id, Some(task.record));
+            self.checks.update(&self.components.launcher, task.id, Some(task.record));
         }
         if let Some(check) = host {
             check.start(self.components.conditions.clone(), &mut self.host_check).await;
@@ -175,6 +182,10 @@ impl Driver {
                     Ok(())
                 }
                 notices = self.supervisor.exchange() => self.on_notices(notices).await,
+                Some(call) = self.calls.next(), if self.calls.are_answered => {
+                    self.supervisor.send(call);
+                    Ok(())
+                }
                 inputs = self.executors.inputs() => {
                     self.on_executor_inputs(inputs);
                     Ok(())
@@ -223,7 +234,7 @@ impl Driver {
 
     /// Carries out the table's effects, and starts a commit if one is due.
     fn apply_effects(&mut self) {
-        let Components { table, committer, remover, volumes, .. } = &mut self.components;
+        let Components { table, committer, remover, launcher, volumes, .. } = &mut self.components;
         for request in take(&mut table.effects.volume_requests) {
             volumes.prepare(table, request);
         }
@@ -238,10 +249,12 @@ impl Driver {
         }
         for status in take(&mut table.effects.updates) {
             debug!(task = %status.task, state = %status.state, message = ?status.message);
-            self.checks.update(&status.task, table.task(status.task.as_str()).map(|it| it.record));
+            let record = table.task(status.task.as_str()).map(|it| it.record);
+            self.checks.update(launcher, &status.task, record);
             if status.state.is_ended() {
                 self.reads.wake(status.task.as_str(), Some(true));
                 volumes.task_ended(&status.task);
+                self.interactive.task_ended(status.task.as_str());
             }
             if let Some(session) = &self.session {
                 let _ = session.reports.send(Report::Update(status).into());

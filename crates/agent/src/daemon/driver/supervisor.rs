@@ -53,10 +53,15 @@ impl Driver {
                 self.set_awaits_upgrade(!list.is_current);
                 self.supervisor.send(Request::MasterConnected(self.session.is_some()));
                 self.awaits_task_list = false;
+                self.calls.are_answered = list.is_current;
                 self.supervisor_failures = 0;
                 self.supervisor_backoff.reset();
             }
-            Notice::Upgraded(()) => self.set_awaits_upgrade(false),
+            Notice::Upgraded(()) => {
+                self.set_awaits_upgrade(false);
+                self.calls.are_answered = true;
+            }
+            Notice::Answer(answer) => self.calls.on_answer(answer.clone()),
             // A probe is the agent's own task, and has no record in the table.
             Notice::Ended(end) if is_probe(&end.id) && table.has_ended(&end.id).is_none() => {
                 self.launch_monitor.probe_ended(end);
@@ -82,6 +87,8 @@ impl Driver {
 
     async fn replace_supervisor(&mut self, cause: io::Error) -> Result<(), Error> {
         self.components.table.supervisor_disconnected();
+        self.calls.supervisor_disconnected();
+        self.interactive.supervisor_disconnected();
         // One that never answered may simply have been exiting, with no agent and no tasks.
         if !std::mem::replace(&mut self.awaits_task_list, true) {
             warn!("lost the supervisor: {cause}; starting another");

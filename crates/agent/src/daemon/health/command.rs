@@ -1,9 +1,8 @@
 //! Runs the command of a health check, either inside a task or on the host.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
@@ -14,23 +13,19 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::daemon::entry::Entry;
 use crate::formats::Launch;
 use crate::host::condition::one_line;
 use crate::host::process;
-use crate::runtime::cgroups::Group;
-use crate::runtime::containment::TaskProcess;
-use crate::runtime::start::{self, Failure, Inherited, Program};
+use crate::runtime::start::Failure;
 
 /// How much of a command's output is kept.
 const KEPT_BYTES: usize = 1024;
 
 /// A command to run in a live task.
 pub(super) struct TaskCommand {
-    pub launch: Launch,
-    pub sandbox: PathBuf,
-    pub group: Option<Group>,
-    /// For a contained task, the process whose namespaces the command must enter.
-    pub process: Option<io::Result<TaskProcess>>,
+    pub entry: Entry,
+    pub argv: Vec<String>,
 }
 
 /// Kills the command's process group when dropped, so that no process is left behind.
@@ -85,29 +80,10 @@ impl TaskCommand {
             .map_or(outcome, |failure| Err(cannot_start(failure.errno.into())))
     }
 
-    /// Whether a contained task's command has ended. A check then fails, and that means nothing.
-    pub fn is_over(&self) -> bool {
-        self.process.as_ref().is_some_and(|process| match process {
-            Ok(process) => process.has_ended(),
-            Err(error) => error.kind() == io::ErrorKind::NotFound,
-        })
-    }
-
     fn start(&self, writer: OwnedFd) -> io::Result<(Child, OwnedFd)> {
-        if let Some(user) = &self.launch.user {
-            // Only the pipe's owner may reopen it as /dev/stdout.
-            std::os::unix::fs::fchown(&writer, Some(user.uid), Some(user.gid))?;
-        }
-        let join_files = self.group.as_ref().map(Group::join_files).transpose();
-        let join_files = join_files.map_err(|error| io::Error::other(error.to_string()))?;
-        let process = self.process.as_ref().map(Result::as_ref).transpose();
-        let process = process.map_err(|error| io::Error::other(error.to_string()))?;
-        let mounts = process.map(|it| it.mounts(self.launch.options.in_image)).transpose()?;
-        let mut program = Program::new(&self.launch, &self.sandbox, [writer.as_fd(); 2])?;
-        program.namespaces = process.zip(mounts.as_ref()).map(|(it, mounts)| it.namespaces(mounts));
-        let (pid, status_pipe) =
-            start::spawn(&program, &join_files.unwrap_or_default(), &Inherited::read()?)?;
-        Ok((Child(pid), status_pipe))
+        let launch = Launch { argv: self.argv.clone(), ..self.entry.launch.clone() };
+        let forked = self.entry.start(&launch, [writer.try_clone()?, writer], None)?;
+        Ok((Child(forked.pid), forked.status_pipe))
     }
 }
 

@@ -6,6 +6,7 @@ pub(crate) mod launches;
 mod probe;
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,24 +14,24 @@ use allot_model::TaskId;
 use allot_model::agent::AgentInfo;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
+use tonic::Code;
 
 use self::command::TaskCommand;
 use self::probe::Probe;
+use crate::daemon::calls::Caller;
+use crate::daemon::entry::Entry;
 use crate::daemon::launch::Launcher;
-use crate::formats::{HealthRecord, Launch};
+use crate::formats::HealthRecord;
+use crate::formats::call::Kind;
 use crate::host::clock;
-use crate::runtime::cgroups::Group;
-use crate::runtime::containment::TaskProcess;
-use crate::sandbox::data_dir::DataDir;
 use crate::tasks::HealthResult;
 use crate::tasks::TaskRecord;
 
 /// The running health checks of tasks. Dropping this stops them.
 pub(crate) struct Checks {
-    dir: DataDir,
+    supervisor: Caller,
     /// The address or name under which discovery lists this agent's tasks.
     published: String,
-    embedded: bool,
     loops: JoinSet<()>,
     by_task: HashMap<TaskId, AbortHandle>,
     sender: mpsc::Sender<(TaskId, HealthResult)>,
@@ -38,12 +39,11 @@ pub(crate) struct Checks {
 }
 
 impl Checks {
-    pub fn new(launcher: &Launcher, info: &AgentInfo) -> Self {
+    pub fn new(supervisor: Caller, info: &AgentInfo) -> Self {
         let (sender, results) = mpsc::channel(64);
         Self {
-            dir: launcher.dir.clone(),
+            supervisor,
             published: info.attributes.get("address").unwrap_or(info.hostname.as_str()).into(),
-            embedded: launcher.embedded,
             loops: JoinSet::new(),
             by_task: HashMap::new(),
             sender,
@@ -52,7 +52,7 @@ impl Checks {
     }
 
     /// Starts or stops the task's health check, so that it runs exactly while the task does.
-    pub fn update(&mut self, id: &TaskId, record: Option<&TaskRecord>) {
+    pub fn update(&mut self, launcher: &Launcher, id: &TaskId, record: Option<&TaskRecord>) {
         let running = record.filter(|record| record.started);
         let Some((record, health)) = running.and_then(|it| Some((it, it.health.clone()?))) else {
             if let Some(handle) = self.by_task.remove(id) {
@@ -64,36 +64,52 @@ impl Checks {
             return;
         }
         while self.loops.try_join_next().is_some() {}
-        let probe = if health.argv.is_empty() {
-            Probe::Port(self.published.clone())
-        } else {
-            Probe::Command(Arc::new(self.command(id, record, &health)))
-        };
-        let handle = self.loops.spawn(check(id.clone(), *health, probe, self.sender.clone()));
+        let entry = (!health.argv.is_empty()).then(|| Entry::new(launcher, id, record));
+        // Release 0.1 stored the whole environment, and its supervisor answers no calls.
+        let supervisor = record.setting.is_some().then(|| self.supervisor.clone());
+        let published = self.published.clone();
+        let results = self.sender.clone();
+        let task = id.clone();
+        let handle = self.loops.spawn(async move {
+            let probe = match entry {
+                None => Ok(Probe::Port(published)),
+                Some(entry) => command_probe(entry, health.argv.clone(), supervisor).await,
+            };
+            match probe {
+                Ok(probe) => check(task, *health, probe, results).await,
+                Err(error) => {
+                    let why = format!("cannot start it: {error}");
+                    let _ = results.send((task, HealthResult::Unhealthy(why))).await;
+                }
+            }
+        });
         self.by_task.insert(id.clone(), handle);
     }
+}
 
-    fn command(&self, id: &TaskId, record: &TaskRecord, health: &HealthRecord) -> TaskCommand {
-        let group = record.cgroups.clone().map(|layout| Group::of(Arc::new(layout), id.as_str()));
-        let HealthRecord { argv, env, cwd, user, .. } = health.clone();
-        TaskCommand {
-            launch: Launch {
-                argv,
-                env,
-                cwd,
-                user,
-                keeps_attributes: self.embedded,
-                options: record.options,
-                ..Launch::default()
-            },
-            sandbox: self.dir.sandbox(id.as_str()),
-            process: record
-                .options
-                .contained
-                .then(|| TaskProcess::open(record.command_pid.unwrap_or(0), group.as_ref())),
-            group,
-        }
+async fn command_probe(
+    entry: io::Result<Entry>,
+    argv: Vec<String>,
+    supervisor: Option<Caller>,
+) -> io::Result<Probe> {
+    let mut entry = entry?;
+    if let Some(supervisor) = supervisor {
+        let kept = loop {
+            match supervisor.call(&entry.launch.id, Kind::ReadEnvironment(())).await {
+                // Ask the next supervisor.
+                Err((Code::Unavailable, _)) => tokio::time::sleep(Duration::from_millis(100)).await,
+                // The task has ended, and the driver is about to stop this check.
+                Err(_) => std::future::pending().await,
+                Ok(answer) => break answer.environment,
+            }
+        };
+        let set = move || {
+            entry.set_environment(&kept);
+            entry
+        };
+        entry = tokio::task::spawn_blocking(set).await?;
     }
+    Ok(Probe::Command(Arc::new(TaskCommand { entry, argv })))
 }
 
 async fn check(
@@ -112,7 +128,8 @@ async fn check(
                 failures = 0;
                 (healthy.replace(true) != Some(true)).then_some(HealthResult::Healthy)
             }
-            Err(_) if matches!(&probe, Probe::Command(it) if it.is_over()) => return,
+            // A check fails once the task's command has ended, and that means nothing.
+            Err(_) if matches!(&probe, Probe::Command(it) if it.entry.is_over()) => return,
             Err(_) if lenient => None,
             Err(why) => {
                 failures = failures.saturating_add(1);

@@ -31,7 +31,7 @@ use crate::sandbox::sandboxes;
 use crate::sandbox::space::MIN_OUTPUT;
 use crate::tasks::{LaunchPlan, Rejection, check_task};
 
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The most `ALLOT_PORTn` variables. A task with a whole range would overflow its environment.
 const PORT_VARIABLES: usize = allot_model::limits::PORTS_BY_COUNT as usize;
 
@@ -146,6 +146,8 @@ impl Launcher {
             user_name: user.name.clone(),
             executor_secret,
             secret_env: Vec::new(),
+            has_input_pipe: task.stdin == allot_model::Stdin::Pipe,
+            terminal: allot_proto::write_stdin(task.stdin).1,
             has_temp_dir,
             temp_link,
             keeps_attributes: self.embedded,
@@ -265,8 +267,6 @@ fn health_record(
         Probe::Command(argv) => {
             health.argv = argv.clone();
             health.env = launch.env.clone();
-            health.cwd = launch.cwd.clone();
-            health.user = launch.user.clone();
         }
         Probe::Http { port_index, path, .. } => {
             health.port = port(*port_index)?;

@@ -65,8 +65,7 @@ impl<'a> Program<'a> {
         let mut env = c_strings(&launch.env)?;
         env.extend(c_strings(&launch.secret_env)?);
         // A `PATH` from a secret is not searched, because a failure would quote it.
-        let path = launch.env.iter().find_map(|variable| variable.strip_prefix("PATH="));
-        let search = (!name.contains('/')).then_some(path.unwrap_or_default());
+        let search = launch.search_path();
         let directories = search.unwrap_or_default().split(':');
         Ok(Self {
             candidates: directories
@@ -91,9 +90,31 @@ impl<'a> Program<'a> {
             cannot_write_files: launch.options.cannot_write_files,
         })
     }
+
+    /// `stdin` is what [`StdinWriter::open`](crate::runtime::stdin::StdinWriter::open) has made for
+    /// the launch. A terminal also becomes stdout and stderr.
+    pub fn set_stdin(&mut self, launch: &Launch, stdin: Option<BorrowedFd<'a>>) {
+        self.stdin = stdin;
+        if let Some(terminal) = stdin.filter(|_| launch.terminal.is_some()) {
+            self.has_terminal = true;
+            self.stdout = terminal;
+            self.stderr = terminal;
+        }
+    }
 }
 
 impl Launch {
+    pub(crate) fn set_stdin(&mut self, stdin: allot_model::Stdin) {
+        self.has_input_pipe = stdin == allot_model::Stdin::Pipe;
+        self.terminal = allot_proto::write_stdin(stdin).1;
+    }
+
+    /// The `PATH` in which to look for the program, if that is not given by a path.
+    pub(crate) fn search_path(&self) -> Option<&str> {
+        let path = self.env.iter().find_map(|variable| variable.strip_prefix("PATH="));
+        (!self.executable().contains('/')).then_some(path.unwrap_or_default())
+    }
+
     pub(crate) fn executable(&self) -> &str {
         self.program.as_ref().or(self.argv.first()).map_or("", String::as_str)
     }

@@ -16,7 +16,6 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 
 use super::attributes::{self, OomScore};
-use super::exec_mark::ExecMark;
 use super::failure::{Failure, Step};
 use super::fork::{Parent, fork_into};
 use super::namespaces::{self, Namespaces, become_user, open_directory};
@@ -189,7 +188,11 @@ fn prepare(
         }
         libc::umask(0o022);
     }
-    program.exec_mark.into_iter().for_each(ExecMark::apply);
+    if let Some(mark) = program.exec_mark {
+        mark.apply();
+        // The agent may ignore signals, for example under `nohup`. The supervisor ignores none.
+        (1..=64).for_each(process::restore_default_action);
+    }
     Ok(())
 }
 

@@ -8,8 +8,10 @@
 pub(crate) mod client;
 mod connection;
 mod escaped;
+mod execs;
 mod exit_log;
 pub(crate) mod framing;
+mod input;
 mod leftovers;
 mod output;
 mod server;
@@ -27,6 +29,7 @@ use std::io;
 use nix::sys::prctl;
 use nix::sys::stat::{Mode, umask};
 
+pub(crate) use self::start::PendingExec;
 use crate::formats::Handover;
 use crate::host::process;
 use crate::runtime::containment::init;

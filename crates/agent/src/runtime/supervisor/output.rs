@@ -18,7 +18,6 @@ use crate::formats::{Credentials, Spool};
 use crate::host::process::has_event;
 use crate::host::procfs::{fd_path, open_files};
 use crate::sandbox::data_dir::Stream;
-use crate::sandbox::space::unread_limit;
 
 #[derive(Default)]
 pub(super) struct Output {
@@ -34,6 +33,8 @@ pub(super) struct Output {
 #[derive(Clone, Copy)]
 pub(super) struct OutputQuota {
     pub limit: u64,
+    /// Under backpressure, how far the task may write ahead of its reader.
+    pub unread: u64,
     /// The remaining free space is reserved for the agent's state.
     pub is_exhausted: bool,
 }
@@ -110,13 +111,13 @@ impl Output {
             Err(Errno::EAGAIN | Errno::EINTR) => CopyResult::Empty,
             Ok(0) | Err(_) => CopyResult::Closed,
             Ok(count) => {
-                let (first, OutputQuota { limit, is_exhausted }) = target();
+                let (first, OutputQuota { limit, unread, is_exhausted }) = target();
                 if is_exhausted && self.spool.position + count as u64 > ALWAYS_TRIED {
                     self.spool.skip(&first, count);
                 } else {
                     self.spool.write(&first, &buffer[..count], limit, self.read);
                 }
-                let needed = self.spool.position.checked_sub(unread_limit(limit));
+                let needed = self.spool.position.checked_sub(unread);
                 let needed = needed.filter(|&needed| self.read.is_some_and(|read| read <= needed));
                 needed.map_or(CopyResult::Copied, CopyResult::Ahead)
             }

@@ -231,6 +231,7 @@ impl Server {
                 }
                 Ok(Some(Request::ReaderPosition(read))) => self.tasks.on_read(&read),
                 Ok(Some(Request::MasterConnected(it))) => self.tasks.set_master_connected(it),
+                Ok(Some(Request::Call(call))) => self.tasks.on_call(call),
                 Ok(None) => log("ignoring a request from a newer release"),
                 Err(error) => {
                     log(format_args!("cannot read the agent's request: {error}"));

@@ -15,6 +15,7 @@ use crate::runtime::cgroups::{Group, JoinFiles};
 use crate::runtime::containment::Cells;
 use crate::runtime::fetcher::{self, FetchRequest};
 use crate::runtime::start::{self, Failure, Fetcher, Inherited, Namespaces, Program, Step};
+use crate::runtime::stdin::StdinWriter;
 use crate::sandbox::data_dir::Stream;
 use crate::sandbox::fetch::FetchResult;
 use crate::sandbox::sandboxes::{self, TEMP_DIR};
@@ -24,10 +25,11 @@ pub(super) struct Child {
     pub pid: i32,
     pub pending_exec: PendingExec,
     pub outputs: [Output; 2],
+    pub stdin: Option<StdinWriter>,
 }
 
 /// What is needed to learn whether the exec succeeded, and to explain a failure.
-pub(super) struct PendingExec {
+pub(crate) struct PendingExec {
     pub status_pipe: OwnedFd,
     /// Set if the task has files to fetch.
     pub fetch_request: Option<FetchRequest>,
@@ -82,7 +84,6 @@ fn spawn(
     namespaces: Option<Namespaces>,
     inherited: &Inherited,
 ) -> io::Result<Child> {
-    let name = launch.executable().to_string();
     let fetch_request = launch.files.is_some().then(|| FetchRequest::new(launch)).transpose()?;
     let user = launch.user.as_ref();
     let open = |stream| -> io::Result<_> {
@@ -90,15 +91,20 @@ fn spawn(
         let is_adoptable = !join_files.lists.is_empty();
         Ok((output, if is_adoptable { Output::make_persistent(writer, stream)? } else { writer }))
     };
-    let (stdout, stdout_writer) = open(Stream::Stdout)?;
-    let (stderr, stderr_writer) = open(Stream::Stderr)?;
+    let (mut stdout, stdout_writer) = open(Stream::Stdout)?;
+    let (mut stderr, stderr_writer) = open(Stream::Stderr)?;
+    let (stdin, stdin_reader) = StdinWriter::open(launch, namespaces.as_ref())?.unzip();
+    if let Some(terminal) = stdin.as_ref().filter(|it| it.is_terminal) {
+        stdout.pipe = terminal.fd.as_ref().map(OwnedFd::try_clone).transpose()?;
+        stderr.pipe = None;
+    }
     let mut program = Program {
         temp_dir: launch.has_temp_dir.then(|| CString::new(TEMP_DIR)).transpose()?,
         namespaces,
         dies_with_parent: join_files.lists.is_empty(),
         ..Program::new(launch, sandbox, [stdout_writer.as_fd(), stderr_writer.as_fd()])?
     };
-    let search = program.search.clone();
+    program.set_stdin(launch, stdin_reader.as_ref().map(AsFd::as_fd));
     if let Some(request) = &fetch_request {
         let is_kept = |variable: &&CString| variable.to_str().is_ok_and(fetcher::keeps_variable);
         program.fetcher = Some(Fetcher {
@@ -112,22 +118,25 @@ fn spawn(
     }
     let binds = program.namespaces.as_ref().map(Namespaces::binds).unwrap_or_default();
     let (pid, status_pipe) = start::spawn(&program, join_files, inherited)?;
-    let cwd = launch.cwd.clone().unwrap_or_default();
-    let user = launch.user_name.clone();
-    let pending_exec = PendingExec {
-        status_pipe,
-        fetch_request,
-        program: name,
-        search,
-        cwd,
-        user,
-        binds,
-        in_image: launch.options.in_image,
-    };
-    Ok(Child { pid, pending_exec, outputs: [stdout, stderr] })
+    let pending_exec =
+        PendingExec { fetch_request, binds, ..PendingExec::new(launch, status_pipe) };
+    Ok(Child { pid, pending_exec, outputs: [stdout, stderr], stdin })
 }
 
 impl PendingExec {
+    pub fn new(launch: &Launch, status_pipe: OwnedFd) -> Self {
+        Self {
+            status_pipe,
+            fetch_request: None,
+            program: launch.executable().into(),
+            search: launch.search_path().map(Into::into),
+            cwd: launch.cwd.clone().unwrap_or_default(),
+            user: launch.user_name.clone(),
+            binds: Vec::new(),
+            in_image: launch.options.in_image,
+        }
+    }
+
     /// Call this once the status pipe is readable. If the exec failed, it records why in `end`.
     pub fn has_started(&self, end: &mut End) -> bool {
         let (cause, why) = match (

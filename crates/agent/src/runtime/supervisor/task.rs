@@ -6,14 +6,16 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 
+use super::input::Input;
 use super::leftovers::{self, LeftoverWait};
 use super::output::Output;
 use super::start::PendingExec;
 use super::{escaped, log};
-use crate::formats::{AdoptedProcess, Cause, End, RunOptions};
+use crate::formats::{AdoptedProcess, Cause, End, Execs, RunOptions};
 use crate::host::process::Handle;
 use crate::host::procfs::{self, Stat};
 use crate::runtime::cgroups::{Group, Spares};
+use crate::runtime::start::ExecMark;
 use crate::sandbox::data_dir::DataDir;
 
 /// A child's death is signalled at once. Other processes are polled, at growing intervals.
@@ -33,6 +35,11 @@ pub(super) struct Task {
     /// Set until the exec has succeeded or failed.
     pub pending_exec: Option<Box<PendingExec>>,
     pub outputs: [Output; 2],
+    /// Set if its stdin is a pipe or a terminal.
+    pub input: Option<Box<Input>>,
+    /// An encoded `Environment`, for later processes. Empty if another supervisor started the task.
+    pub environment: Vec<u8>,
+    pub execs: Execs,
     pub group: Option<Group>,
     /// Whether its cgroup may be kept for another task.
     pub may_reuse_cgroup: bool,
@@ -89,6 +96,17 @@ impl Task {
         self.command_pid.is_some() || self.adopted.is_some()
     }
 
+    pub fn has_terminal(&self) -> bool {
+        self.input.as_ref().is_some_and(|input| input.writer.is_terminal)
+    }
+
+    pub fn processes(&self) -> Vec<i32> {
+        match &self.group {
+            Some(group) => group.processes(),
+            None => self.process_group.map(leftovers::members_of).unwrap_or_default(),
+        }
+    }
+
     pub fn is_stuck(&self, now: Instant) -> bool {
         self.kill_at.is_some_and(|kill_at| now >= kill_at + STUCK_AFTER)
     }
@@ -133,6 +151,10 @@ impl Task {
             Some((own, pid)) => _ = signal::kill(Pid::from_raw(pid), own),
             None => self.signal(Signal::SIGTERM),
         }
+        if self.has_terminal() {
+            // An interactive shell ignores SIGTERM.
+            self.signal(Signal::SIGHUP);
+        }
         // A stopped process handles no signal until it is continued.
         self.signal(Signal::SIGCONT);
     }
@@ -147,6 +169,9 @@ impl Task {
         spares: &mut Spares,
     ) -> Option<Instant> {
         self.adopted.take_if(|adopted| !adopted.is_alive());
+        if !self.runs() {
+            self.execs.kill(self.group.as_ref());
+        }
         let mut escaped = Vec::new();
         if !self.runs() && self.remove_cgroup(now, spares) {
             // The process group is empty, so its id may be reused from now on.
@@ -200,11 +225,10 @@ impl Task {
         if !wait.left.is_zero() {
             return Some(now + wait.left);
         }
-        let mut pids = match &self.group {
-            Some(group) => group.processes(),
-            None => self.process_group.map(leftovers::members_of).unwrap_or_default(),
-        };
+        let mut pids = self.processes();
         pids.extend(self.escaped(dir, orphans).iter().map(Handle::pid));
+        // An exec's processes have been killed, and may not be gone yet.
+        pids.retain(|&pid| ExecMark::of(pid).is_none_or(|it| !self.execs.marks.contains(&it.0)));
         pids.sort_unstable();
         pids.dedup();
         leftovers::record(&mut self.end, pids);
@@ -253,7 +277,8 @@ impl Task {
             return false;
         }
         let usage = group.usage();
-        self.end.oom_kills = self.end.oom_kills.max(usage.oom_kills);
+        self.end.oom_kills =
+            self.end.oom_kills.max(usage.oom_kills.saturating_sub(self.execs.oom_kills));
         // Before an OOM kill the kernel drops the caches, so the peak needs no correction then.
         let peak = match self.largest_process.filter(|_| self.end.oom_kills == 0) {
             Some(largest) => usage.mem_peak.map(|peak| group.mem_peak(peak, || largest)),

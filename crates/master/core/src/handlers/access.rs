@@ -133,6 +133,21 @@ pub(crate) fn check_sandbox_owner(
     }
 }
 
+/// Whether the task is still alive. It is refused if it has yet to start, or belongs to another.
+pub(crate) fn check_entry(
+    state: &State,
+    grant: Option<&Grant>,
+    id: &TaskId,
+) -> Result<bool, Refusal> {
+    grant.into_iter().try_for_each(|grant| check_task_owner(state, grant, id))?;
+    match state.tasks().get(id) {
+        None => Err(Refusal::new(RefusalKind::NotFound, format!("no task has the id {id}"))),
+        Some(task) if task.state().is_ended() => Ok(false),
+        Some(task) if task.progress.started_at.is_some() => Ok(true),
+        Some(_) => Err(Refusal::new(RefusalKind::Busy, format!("task {id} has not started yet"))),
+    }
+}
+
 pub(super) fn check_command(
     state: &State,
     grant: &Grant,
@@ -144,6 +159,7 @@ pub(super) fn check_command(
         Command::RemoveSecret { owner, .. } if grant.may_manage(owner.as_ref()) => Ok(()),
         Command::Volume(command) => super::volumes::check_volume_owner(grant, command),
         Command::KillTask(task) => check_task_owner(state, grant, &task_named(state, task)?),
+        Command::Exec { task, .. } => check_task_owner(state, grant, task),
         Command::TeardownFramework(name) => {
             let record = &state.framework(framework_named(state, name)?).record;
             if grant.may_manage(record.principal.as_ref()) {

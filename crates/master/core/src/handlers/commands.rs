@@ -24,11 +24,16 @@ pub(super) fn on_command(state: &mut State, command: Command) -> Result<Done, Re
     };
     grant.iter().try_for_each(|grant| check_command(state, grant, &command))?;
     let described = describe_command(&command);
+    let entered = match &command {
+        Command::Exec { task, .. } => state.tasks().get(task).map(|it| it.record.clone()),
+        _ => None,
+    };
     let done = run_command(state, command)?;
     if let Some((what, description)) = described {
         let principal = grant.map(|it| it.principal.clone());
         let who = principal.as_ref().map_or("an operator", |it| it.as_str());
         let event = ClusterEvent::new("admin", what, format!("{who} {description}"));
+        let event = entered.iter().fold(event, |event, task| event.about(task));
         state.log(ClusterEvent { principal, ..event });
     }
     Ok(done)
@@ -85,7 +90,7 @@ fn run_command(state: &mut State, command: Command) -> Result<Done, Refusal> {
         }
         Command::SetSecret(secret) => Ok(state.set_secret(secret).map(|()| Done::Recorded)?),
         Command::RemoveSecret { owner, name } => state.remove_secret(owner, name).map(Done::Secret),
-        Command::Log { .. } => Ok(Done::Recorded),
+        Command::Log { .. } | Command::Exec { .. } => Ok(Done::Recorded),
         Command::As(..) => on_command(state, command),
     }
 }
@@ -94,6 +99,7 @@ fn run_command(state: &mut State, command: Command) -> Result<Done, Refusal> {
 fn describe_command(command: &Command) -> Option<(&'static str, String)> {
     Some(match command {
         Command::KillTask(task) => ("kill", format!("killed task {task}")),
+        Command::Exec { task, program } => ("exec", format!("ran {program:?} in task {task}")),
         Command::TeardownFramework(name) => ("teardown", format!("tore down framework {name}")),
         Command::SetRole(role, it) => {
             let settings = [

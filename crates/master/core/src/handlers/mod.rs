@@ -23,7 +23,7 @@ use allot_model::agent::{Order, Report};
 use allot_model::scheduler::{Call, Event};
 use allot_model::{Refusal, RefusalKind};
 
-pub(crate) use self::access::check_sandbox_owner;
+pub(crate) use self::access::{check_entry, check_sandbox_owner};
 use self::commands::on_command;
 use self::demand::{declare, members_in, revive};
 pub(crate) use self::extension::on_extension_call;

@@ -27,6 +27,7 @@ const TABLE: &str = "
     Operator/ReadUsage ARF  Operator/CountRoom ARF  Operator/Explain ARF  Operator/ReadOutput ARF
     Images/ResolveImage AF  Images/ListPulls ARF
     Operator/WatchEvents ARF  Operator/WatchAgents ARF
+    Interactive/Exec AF  Interactive/WriteInput AF  Interactive/Control AF
     Operator/ReadFile AF  Operator/KillTask AF  Operator/TeardownFramework AF
     Operator/SetRole A  Operator/RemoveRole A  Operator/Reserve A  Operator/Unreserve A
     Operator/SetRevocation A  Operator/SetMaintenance A";

@@ -9,6 +9,7 @@ use super::Tasks;
 use crate::formats::{AdoptedProcess, Adoption, Cause, Notice, Recover, Started};
 use crate::host::procfs::Stat;
 use crate::runtime::cgroups::Group;
+use crate::runtime::start::ExecMark;
 use crate::runtime::supervisor::escaped;
 use crate::runtime::supervisor::output::Output;
 use crate::runtime::supervisor::task::Task;
@@ -65,6 +66,9 @@ impl Tasks {
         task.set_options(adoption.options);
         let Some((stat, pid)) = command else { return Some(task) };
 
+        // The agent may have died together with the supervisor, and left its execs' processes.
+        let own_mark = ExecMark::of(pid);
+        ExecMark::kill(task.group.as_ref(), |mark| Some(mark) != own_mark);
         let now = Instant::now();
         let age = stat.age();
         let unix_micros =

@@ -37,7 +37,8 @@ impl Tasks {
     pub fn set_master_connected(&mut self, is_connected: bool) {
         let now = Instant::now();
         self.master_connected_since = is_connected.then_some(now);
-        let waiting = self.live.iter().filter(|(_, task)| task.waits_for_reader());
+        let waiting =
+            self.live.iter().filter(|(_, it)| it.waits_for_reader() || it.input.is_some());
         for key in waiting.map(|(key, _)| *key).collect::<Vec<_>>() {
             self.set_timer(key, now);
         }

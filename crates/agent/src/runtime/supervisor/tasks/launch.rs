@@ -2,10 +2,13 @@
 
 use std::time::Instant;
 
+use prost::Message;
+
 use super::{Key, Tasks, pipes::unwatch};
-use crate::formats::{Cause, Launch, Notice, Started};
+use crate::formats::{Cause, Environment, Launch, Notice, Started};
 use crate::host::clock;
 use crate::runtime::cgroups::Group;
+use crate::runtime::supervisor::input::Input;
 use crate::runtime::supervisor::start;
 use crate::runtime::supervisor::task::Task;
 
@@ -36,6 +39,9 @@ impl Tasks {
         task.process_group = Some(child.pid);
         task.pending_exec = Some(Box::new(child.pending_exec));
         task.outputs = child.outputs;
+        task.input = child.stdin.map(Input::new);
+        let variables = launch.env.iter().chain(&launch.secret_env).cloned().collect();
+        task.environment = Environment { variables }.encode_to_vec();
         task.set_options(launch.options);
         let key = self.insert(task);
         self.by_command_pid.insert(child.pid, key);

@@ -5,6 +5,7 @@
 
 mod adoption;
 mod backpressure;
+mod calls;
 mod launch;
 mod pipes;
 mod snapshot;
@@ -31,10 +32,11 @@ use crate::runtime::containment::{Cells, init};
 use crate::runtime::start::Inherited;
 use crate::sandbox::data_dir::DataDir;
 
-/// A task's epoll tokens are its key times this, plus a stream's index or [`EXEC_STATUS`]. Keys
-/// start at 1, so the tokens below this are free for other uses.
+/// A task's epoll tokens are its key times this, plus a stream's index, [`EXEC_STATUS`] or
+/// [`INPUT`]. Keys start at 1, so the tokens below this are free for other uses.
 pub(super) const TOKENS_PER_TASK: u64 = 4;
 const EXEC_STATUS: u64 = 2;
+const INPUT: u64 = 3;
 /// The epoll token that fires when a cell's init has reaped an orphan.
 pub(super) const ORPHAN_REAPED: u64 = TOKENS_PER_TASK - 1;
 type Key = u64;
@@ -138,6 +140,7 @@ impl Tasks {
 
     pub fn agent_disconnected(&mut self) {
         self.notices = None;
+        self.end_calls();
         self.set_master_connected(false);
         self.exit_log.replace(self.ended.values());
     }

@@ -4,13 +4,16 @@ use std::os::fd::OwnedFd;
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
-use super::{EXEC_STATUS, Key, TOKENS_PER_TASK, Tasks};
+use super::{EXEC_STATUS, INPUT, Key, TOKENS_PER_TASK, Tasks};
 use crate::formats::Cause;
 use crate::runtime::supervisor::log;
 use crate::runtime::supervisor::output::{CopyResult, OutputQuota};
 use crate::runtime::supervisor::task::Task;
 use crate::sandbox::data_dir::Stream;
-use crate::sandbox::space::Space;
+use crate::sandbox::space::{Space, unread_limit};
+
+/// A terminal stays close to its reader, so that Ctrl-C ends a flood of output at once.
+const TERMINAL_UNREAD: u64 = 64 * 1024;
 
 impl Tasks {
     pub(super) fn watch(&self, key: Key) -> nix::Result<()> {
@@ -26,11 +29,12 @@ impl Tasks {
         })
     }
 
-    /// One of a task's pipes is readable.
+    /// One of a task's pipes is ready.
     pub fn on_ready(&mut self, token: u64, buffer: &mut [u8]) {
         let key = token / TOKENS_PER_TASK;
         match token % TOKENS_PER_TASK {
             EXEC_STATUS => self.read_exec_status(key),
+            INPUT => self.continue_write(key),
             index => {
                 let stream = Stream::BOTH[index as usize];
                 if let CopyResult::Ahead(offset) = self.copy(key, stream, buffer) {
@@ -42,12 +46,14 @@ impl Tasks {
 
     pub(super) fn copy(&mut self, key: Key, stream: Stream, buffer: &mut [u8]) -> CopyResult {
         let Some(task) = self.live.get_mut(&key) else { return CopyResult::Closed };
+        let max_unread = if task.has_terminal() { TERMINAL_UNREAD } else { u64::MAX };
         let output = &mut task.outputs[stream as usize];
         let target = || {
             let space = Space::of(self.dir.root());
             let max = task.options.output_bytes.unwrap_or(u64::MAX);
             let limit = space.output_limit(max, self.disk_reserve);
-            let quota = OutputQuota { limit, is_exhausted: space.is_exhausted() };
+            let unread = unread_limit(limit).min(max_unread);
+            let quota = OutputQuota { limit, unread, is_exhausted: space.is_exhausted() };
             (self.dir.output(&task.end.id, stream), quota)
         };
         let result = output.copy(target, buffer);

@@ -5,9 +5,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use super::Tasks;
-use crate::formats::{Cause, Layout, Notice, OutputSnapshot, Snapshot, TaskSnapshot};
+use crate::formats::{
+    Cause, InputSnapshot, Layout, Notice, OutputSnapshot, Snapshot, TaskSnapshot,
+};
 use crate::host::process;
 use crate::runtime::cgroups::Group;
+use crate::runtime::stdin::StdinWriter;
+use crate::runtime::supervisor::input::Input;
 use crate::runtime::supervisor::leftovers::LeftoverWait;
 use crate::runtime::supervisor::output::Output;
 use crate::runtime::supervisor::task::Task;
@@ -36,6 +40,14 @@ impl Tasks {
             deadline_millis: task.deadline.map(from_now),
             kill_millis: task.kill_at.map(from_now),
             wait_millis: task.wait.map(|wait| wait.left.as_millis() as u64),
+            environment: task.environment.clone(),
+            input: task.input.as_ref().map(|input| InputSnapshot {
+                fd: input.writer.fd.as_ref().map(AsRawFd::as_raw_fd),
+                is_terminal: input.writer.is_terminal,
+                offset: input.writer.offset,
+                is_abandoned: input.is_abandoned,
+            }),
+            execs: task.execs.clone(),
         });
         let snapshot = Snapshot {
             live: live.collect(),
@@ -44,7 +56,9 @@ impl Tasks {
             open_files: self.inherited.open_files.rlim_cur,
         };
         let outputs = self.live.values().flat_map(|task| &task.outputs);
-        Some((snapshot, outputs.filter_map(|output| Some(output.pipe.as_ref()?.as_fd())).collect()))
+        let inputs = self.live.values().filter_map(|task| task.input.as_ref()?.writer.fd.as_ref());
+        let kept = outputs.filter_map(|output| output.pipe.as_ref()).chain(inputs);
+        Some((snapshot, kept.map(AsFd::as_fd).collect()))
     }
 
     pub fn restore(&mut self, snapshot: Snapshot) -> io::Result<()> {
@@ -63,6 +77,13 @@ impl Tasks {
                 let pipe = pipe.map(process::inherit).transpose()?;
                 *output = Output { pipe, spool, read, paused_until: None };
             }
+            if let Some(InputSnapshot { fd, is_terminal, offset, is_abandoned }) = saved.input {
+                let fd = fd.map(process::inherit).transpose()?;
+                let input = task.input.insert(Input::new(StdinWriter { fd, is_terminal, offset }));
+                input.is_abandoned = is_abandoned;
+            }
+            task.environment = saved.environment;
+            task.execs = saved.execs;
             task.end = saved.end;
             task.options = saved.options;
             task.adopted = saved.adopted;

@@ -143,6 +143,7 @@ impl Tasks {
                 }
             }
         }
+        self.end_waiting_write(key);
         let Some(Task { mut end, outputs, timer, .. }) = self.live.remove(&key) else {
             return;
         };

@@ -1,5 +1,5 @@
-//! A running task's timers: its time limit, the polling of an adopted command, and the timeout of
-//! its reader. Also reports a task that survives SIGKILL.
+//! A running task's timers: its time limit, the polling of an adopted command, and the timeouts of
+//! its reader and its writer. Also reports a task that survives SIGKILL.
 
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,8 @@ impl Tasks {
             self.timers.remove(&(old, key));
         }
         let look = task.adopted.map(|_| now + ADOPTED_POLL_INTERVAL);
-        task.timer = look.into_iter().chain(task.deadline).chain(reader).min();
+        let input = task.input.as_ref().and_then(|it| it.check_at(self.master_connected_since));
+        task.timer = look.into_iter().chain(task.deadline).chain(reader).chain(input).min();
         self.timers.extend(task.timer.map(|at| (at, key)));
     }
 
@@ -44,6 +45,7 @@ impl Tasks {
             if self.reader_deadline(key).is_some_and(|deadline| deadline <= now) {
                 self.forget_reader(key);
             }
+            self.check_input(key, now);
             self.set_timer(key, now);
         }
     }
