@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
-use allot_sdk::{Credentials, Event, Framework, Outcome, Task};
+use allot_sdk::{Credentials, Event, Framework, Operator, Outcome, Task};
 use allot_tests::images::{Compression, Image, Layer, Registry, tool};
 use allot_tests::{Secured, within_deadline};
 use anyhow::{Context, Result, ensure};
@@ -98,17 +98,23 @@ fn run_runc(bundle: &Path) -> Result<()> {
     })
 }
 
-async fn measure_starts(framework: &mut Framework, registry: &Registry, dir: &Path) -> Result<()> {
+async fn measure_starts(
+    framework: &mut Framework,
+    operator: &Operator,
+    registry: &Registry,
+    dir: &Path,
+) -> Result<()> {
     let image = Image::new().layer(Layer::new().programs(["true", "sh"]).directory("tmp", 0o1777));
     let reference = registry.push("small:1", &image);
     let bundle = make_bundle(&image, dir)?;
     let small = "cpus:0.05;mem:32MiB".parse::<allot_sdk::Resources>()?;
     let task = |argv: &[&str]| Task::command(argv.iter().copied()).resources(small.clone());
+    let in_image = |argv| operator.pin_image(task(argv).image(&*reference));
     let cases = [
         ("true", task(&["/bin/true"])),
-        ("true, in an image", task(&["/bin/true"]).image(&*reference)),
+        ("true, in an image", in_image(&["/bin/true"]).await?),
         ("a write to /tmp", task(&WRITE)),
-        ("a write to /tmp, in an image", task(&WRITE).image(&*reference)),
+        ("a write to /tmp, in an image", in_image(&WRITE).await?),
     ];
     for (_, task) in &cases {
         run(framework, 100, task).await?;
@@ -194,11 +200,13 @@ async fn measure() -> Result<()> {
         ["--isolation", "cgroups", "--resources", "cpus:4;mem:64GiB", "--log-level", "info"];
     cluster.add_agent(&cluster.token("agents --kind agent"), &flags);
     let token = cluster.token("alice --kind framework").parse()?;
-    let builder = Framework::builder("bench").credentials(Credentials::none().with_token(token));
+    let credentials = Credentials::none().with_token(token);
+    let operator = Operator::connect_with(&cluster.addresses[0], credentials.clone()).await?;
+    let builder = Framework::builder("bench").credentials(credentials);
     let mut framework = builder.connect(&cluster.addresses[0]).await?;
     let registry = Registry::start();
     measure_unpacking(&mut framework, &registry, cluster.agents[0].daemon.process().pid()).await?;
-    measure_starts(&mut framework, &registry, &cluster.scratch()).await
+    measure_starts(&mut framework, &operator, &registry, &cluster.scratch()).await
 }
 
 fn main() -> Result<()> {

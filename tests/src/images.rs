@@ -33,11 +33,17 @@ const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 /// for under `$ALLOT_IMAGE_TOOLS`, or else in `image-tools` in the target directory.
 #[track_caller]
 pub fn tool(name: &str) -> PathBuf {
+    unpacked(&format!("bin/{name}"))
+}
+
+/// A path among what `.ci/image-tools` unpacks.
+#[track_caller]
+pub fn unpacked(path: &str) -> PathBuf {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let target = workspace.join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
     let tools =
         std::env::var_os("ALLOT_IMAGE_TOOLS").map_or(target.join("image-tools"), Into::into);
-    let path = tools.join("bin").join(name);
+    let path = tools.join(path);
     assert!(path.exists(), "{} is missing; run .ci/image-tools", path.display());
     path
 }

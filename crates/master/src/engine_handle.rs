@@ -149,6 +149,10 @@ impl TenantQuota {
     }
 }
 
+/// By principal, and by whether the token is for discovery, so that tasks cannot hold up their
+/// owner. The number of tokens bounds this map.
+type Quotas = HashMap<(Principal, bool), Arc<TenantQuota>>;
+
 /// The sending ends of the queues. What is sent is charged to the caller whose request the current
 /// tokio task serves. A task spawned for a caller must use a handle from [`EngineHandle::of`].
 #[derive(Clone)]
@@ -157,8 +161,7 @@ pub(crate) struct EngineHandle {
     registration_slots: Arc<Semaphore>,
     reads: mpsc::Sender<(Tenant, Queued<Read>)>,
     cluster: Arc<TenantQuota>,
-    /// The number of tokens bounds this map.
-    principals: Arc<Mutex<HashMap<Principal, Arc<TenantQuota>>>>,
+    principals: Arc<Mutex<Quotas>>,
     /// Set by [`EngineHandle::of`].
     quota: Option<Arc<TenantQuota>>,
     sessions: Arc<AtomicU64>,
@@ -205,7 +208,8 @@ impl EngineHandle {
         let Some(grant) = grant else { return self.cluster.clone() };
         let mut principals = self.principals.lock();
         let next = Tenant(principals.len() + 1);
-        principals.entry(grant.principal.clone()).or_insert_with(|| TenantQuota::new(next)).clone()
+        let key = (grant.principal.clone(), grant.kind == TokenKind::Discovery);
+        principals.entry(key).or_insert_with(|| TenantQuota::new(next)).clone()
     }
 
     fn quota(&self) -> Arc<TenantQuota> {

@@ -83,7 +83,7 @@ fn a_task_finds_a_service_on_a_master_without_credentials() {
     assert_eq!(run.success().stdout, "10.1.2.3:31000\n");
 }
 
-fn get(address: &str, path: &str) -> Option<String> {
+pub(crate) fn get(address: &str, path: &str) -> Option<String> {
     let mut stream = TcpStream::connect(address).ok()?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
     let mut reply = String::new();

@@ -1,5 +1,6 @@
 //! Getting images: registries and archives, logins, pinning, the cache, and tasks that wait.
 
+mod database;
 mod real_tools;
 
 use std::fs;

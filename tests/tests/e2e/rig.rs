@@ -240,6 +240,7 @@ impl Rig {
         match model(report) {
             Report::Update(status) => self.updates.push(status),
             Report::Condition(condition) => self.condition = condition,
+            Report::Images(_) => {}
             report => panic!("unexpected: {report:?}"),
         }
     }

@@ -34,7 +34,7 @@ fn fails_with(finished: Finished, text: &str) {
 }
 
 #[track_caller]
-fn assert_nowhere_in(path: &Path, text: &str) {
+pub(crate) fn assert_nowhere_in(path: &Path, text: &str) {
     let kind = fs::symlink_metadata(path).map(|it| it.file_type());
     if kind.as_ref().is_ok_and(|it| it.is_dir()) {
         let entries = fs::read_dir(path).into_iter().flatten().flatten();
@@ -280,4 +280,16 @@ fn a_terminal_does_not_show_the_value_and_gets_its_echo_back() {
     }
     assert!(!shown.contains("hunter"), "{shown}");
     assert_eq!(cluster.allot(show("db=PW")).success().stdout, "[HUNTER]\n");
+}
+
+#[test]
+fn a_failing_health_check_does_not_publish_a_value() {
+    let cluster = Cluster::start();
+    cluster.allot(["secret", "set", "db", &file(&cluster, "value", "the-hunter")]).success();
+    let job = "name = 'db'\nkind = 'service'\nsecrets = ['db=PW']\ncommand = 'exec sleep 600'\n\
+               [health]\ncommand = 'echo $PW; exit 3'\ninterval = '100ms'\nstart_period = '0s'";
+    cluster.allot(["job", "run", &file(&cluster, "db.toml", job)]).success();
+    wait_until("it has failed", || !cluster.tasks_in("failed").is_empty());
+    let message = cluster.tasks_in("failed")[0]["message"].to_string();
+    assert!(message.contains("exit status: 3") && !message.contains("hunter"), "{message}");
 }

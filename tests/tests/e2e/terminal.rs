@@ -5,14 +5,14 @@ use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::process::Child;
 
-use allot_tests::{Cluster, Signal, binary, wait_for, wait_until};
+use allot_tests::{Cluster, Signal, Site, binary, wait_for, wait_until};
 use nix::unistd::Pid;
 use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
 use crate::exec::{finish_box, shell, start_box};
 
 /// A program whose controlling terminal the test holds.
-struct Window {
+pub(crate) struct Window {
     program: Child,
     master: File,
     slave: OwnedFd,
@@ -26,6 +26,15 @@ impl Window {
     }
 
     fn open_with(cluster: &Cluster, program: &str, args: &[&str]) -> Self {
+        Self::open_at(cluster, program, args, &[("ALLOT_MASTER", &cluster.address())])
+    }
+
+    pub(crate) fn open_at(
+        site: &Site,
+        program: &str,
+        args: &[&str],
+        variables: &[(&str, &str)],
+    ) -> Self {
         use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = openpt(flags).unwrap();
@@ -33,16 +42,16 @@ impl Window {
         let slave = ioctl_tiocgptpeer(&master, flags).unwrap();
         rustix::io::ioctl_fionbio(&master, true).unwrap();
         resize(&master, 31, 101);
-        let mut command = cluster.command_at("setsid".into());
+        let mut command = site.command_at("setsid".into());
         command.args(["--ctty", program]).args(args);
-        command.env("ALLOT_MASTER", cluster.address()).env("TERM", "vt220");
+        command.envs(variables.iter().copied()).env("TERM", "vt220");
         let stream = || slave.try_clone().unwrap();
         let program = command.stdin(stream()).stdout(stream()).stderr(stream()).spawn().unwrap();
         Self { program, master: master.into(), slave, shown: String::new() }
     }
 
     #[track_caller]
-    fn expect(&mut self, text: &str) {
+    pub(crate) fn expect(&mut self, text: &str) {
         let end = wait_for(text, || {
             let mut bytes = Vec::new();
             let _ = self.master.read_to_end(&mut bytes);
@@ -54,7 +63,7 @@ impl Window {
     }
 
     #[track_caller]
-    fn type_and_expect(&mut self, keys: &str, text: &str) {
+    pub(crate) fn type_and_expect(&mut self, keys: &str, text: &str) {
         wait_until("the terminal is raw", || self.is_raw());
         self.master.write_all(keys.as_bytes()).unwrap();
         self.expect(text);
@@ -70,7 +79,7 @@ impl Window {
 
     /// Waits for the exit code, and checks that the terminal is restored.
     #[track_caller]
-    fn close(mut self) -> Option<i32> {
+    pub(crate) fn close(mut self) -> Option<i32> {
         let status = wait_for("the program exits", || self.program.try_wait().unwrap());
         assert!(!self.is_raw());
         status.code()

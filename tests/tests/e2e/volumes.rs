@@ -108,6 +108,40 @@ fn a_task_that_overfills_its_volume_is_ended_and_the_next_can_clean_up() {
     assert!(run.stderr.contains("could write no files"), "{run}");
     with_volume(&cluster, "rm data/big").success();
     with_volume(&cluster, "echo again >data/small").success();
+
+    // Reserving is quicker than any measurement, so the space is taken back.
+    with_volume(&cluster, "fallocate -l 200M data/reserved; sleep 600").failure();
+    with_volume(&cluster, "echo again >data/small").success();
+}
+
+#[test]
+#[ignore = "needs root, and user namespaces"]
+fn a_service_that_has_overfilled_its_volume_writes_again_after_a_resize() {
+    let cluster = Cluster::with_agent(&CONTAINED);
+    cluster.allot(["volume", "create", "v", "--size", "2MiB"]).success();
+    with_volume(&cluster, "head -c 3000000 /dev/zero >data/big; sleep 600").failure();
+    let keys = "volumes = ['v:data']\ncommand = 'echo >data/new && echo wrote; exec sleep 600'";
+    cluster.allot(["job", "run", "--wait", &job_file(&cluster, keys)]).success();
+    let message = cluster.tasks_in("running")[0]["message"].to_string();
+    assert!(message.contains("can write no files"), "{message}");
+    let refused = cluster.allot(["volume", "resize", "v", "--size", "1MiB"]).failure();
+    assert!(refused.stderr.contains("delete files from it first"), "{refused}");
+    cluster.allot(["volume", "resize", "v", "--size", "1GiB"]).success();
+    cluster
+        .wait_until("it has written", || cluster.allot(["job", "logs", "db"]).stdout == "wrote\n");
+}
+
+#[test]
+#[ignore = "needs root, and user namespaces"]
+fn without_cgroups_a_daemon_that_hides_its_environment_ends_with_its_task() {
+    let cluster = Cluster::with_agent(&CONTAINED);
+    cluster.allot(["volume", "create", "v", "--size", "1GiB"]).success();
+    let daemon = "setsid env -i flock data/lock sh -c ': >data/up; sleep 600' >/dev/null 2>&1 &";
+    let script = format!("{daemon} until test -e data/up; do sleep 0.05; done; kill -9 $$");
+    cluster
+        .allot(["run", "--grace", "1s", "--volume", "v:data", "--", "sh", "-c", &script])
+        .failure();
+    with_volume(&cluster, "flock -n data/lock true").success();
 }
 
 #[test]

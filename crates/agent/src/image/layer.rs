@@ -20,13 +20,15 @@ const CHUNK_BYTES: usize = 256 << 10;
 const QUEUED_CHUNKS: usize = 4;
 
 /// Succeeds only if the consumer has, and the layer has its digest. What the consumer has written
-/// must be discarded otherwise. At most `limit` bytes are decompressed.
+/// must be discarded otherwise. Returns how many bytes were decompressed. `before` counts those of
+/// the layers beneath, and `limit` applies to the sum.
 pub(super) fn read(
     layer: &Layer,
     source: impl Read,
-    limit: u64,
+    (before, limit): (u64, u64),
     consume: impl FnOnce(&mut dyn Read) -> Result<(), Failure> + Send,
-) -> Result<(), Failure> {
+) -> Result<u64, Failure> {
+    let mut total = before;
     let mut stored = Hashed::new(source);
     let (sender, receiver) = sync_channel(QUEUED_CHUNKS);
     let (produced, consumed) = std::thread::scope(|scope| {
@@ -38,7 +40,7 @@ pub(super) fn read(
             Ok(())
         });
         let consumer = consumer.map_err(Failure::of_cache)?;
-        let produced = produce(&mut stored, layer.is_diff_id, limit, sender);
+        let produced = produce(&mut stored, layer.is_diff_id, (&mut total, limit), sender);
         let consumed = consumer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         Ok::<_, Failure>((produced, consumed))
     })?;
@@ -46,7 +48,7 @@ pub(super) fn read(
     if let Some(failure) = stored.failure.take() {
         return Err(failure);
     }
-    match produced {
+    let outcome = match produced {
         Ok(Produced::Abandoned) => consumed,
         Ok(Produced::All { diff_id }) => {
             compare(&diff_id.unwrap_or_else(|| stored.digest()), &layer.digest).and(consumed)
@@ -55,7 +57,8 @@ pub(super) fn read(
             let why = format!("cannot read the layer {}: {error}", layer.digest);
             Fault::of_io(&error).because(why)
         })),
-    }
+    };
+    outcome.map(|()| total - before)
 }
 
 enum Produced {
@@ -69,7 +72,7 @@ enum Produced {
 fn produce(
     stored: impl Read,
     wants_diff_id: bool,
-    limit: u64,
+    limit: (&mut u64, u64),
     sender: SyncSender<Vec<u8>>,
 ) -> io::Result<Produced> {
     let mut content = decompress(stored)?;
@@ -84,12 +87,15 @@ fn produce(
 }
 
 /// Returns false if the consumer has gone.
-fn send_all(content: &mut dyn Read, limit: u64, sender: &SyncSender<Vec<u8>>) -> io::Result<bool> {
-    let mut total = 0;
+fn send_all(
+    content: &mut dyn Read,
+    (total, limit): (&mut u64, u64),
+    sender: &SyncSender<Vec<u8>>,
+) -> io::Result<bool> {
     loop {
         let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        total += content.take(CHUNK_BYTES as u64).read_to_end(&mut chunk)? as u64;
-        if total > limit {
+        *total += content.take(CHUNK_BYTES as u64).read_to_end(&mut chunk)? as u64;
+        if *total > limit {
             return Err(too_large(limit).into());
         }
         if chunk.is_empty() {

@@ -22,6 +22,9 @@ use super::registry::Registry;
 use super::stored::{GrantRecord, Recipe};
 use super::{Cache, Cached, Failure, Fault, Progress, layer, links, tree};
 
+/// Consecutive layers below this size share one tree, because each tree links all of its parent's
+/// files, and real images have dozens of tiny layers.
+const SMALL_LAYER: u64 = 256 << 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
@@ -110,13 +113,16 @@ impl Pull {
         };
         let mut top: Option<Arc<Tree>> = None;
         let mut done = 0;
-        for layer in &manifest.layers {
+        self.cache.check_share(&self.wanted.principal)?;
+        for layers in manifest.layers.chunk_by(|a, b| a.size.max(b.size) < SMALL_LAYER) {
             top = Some(self.retrying(|| {
                 self.progress.set(done, manifest.size());
-                self.add_layer(&mut source, top.as_deref(), layer)
+                self.add_layers(&mut source, top.as_deref(), layers)
             })?);
-            done += layer.size;
+            done += layers.iter().map(|it| it.size).sum::<u64>();
         }
+        // Other pulls of the principal's may have finished meanwhile.
+        self.cache.check_share(&self.wanted.principal)?;
         let top = top.expect("a manifest has at least one layer");
         let Manifest { digest, config, .. } = manifest;
         let key = self.wanted.grant_key(&digest);
@@ -209,26 +215,29 @@ impl Pull {
         }
     }
 
-    fn add_layer(
+    fn add_layers(
         &self,
         source: &mut Source,
         parent: Option<&Tree>,
-        layer: &Layer,
+        layers: &[Layer],
     ) -> Result<Arc<Tree>, Failure> {
         let origin = match &self.wanted.source {
             ImageSource::Registry { registry, .. } => registry.clone(),
             ImageSource::Archive { .. } => format!("archive of {}", self.wanted.principal),
         };
         let name = parent.map(|it| it.name.clone());
-        let recipe = Recipe { parent: name, origin, layer: layer.digest.clone() };
+        let layer = Vec::from_iter(layers.iter().map(|it| &*it.digest)).join(" ");
+        let recipe = Recipe { parent: name, origin, layer };
         match self.cache.find(recipe, &self.progress)? {
             Lookup::Found(tree) => {
-                if !source.vouches_for(layer)? {
-                    self.read_layer(source, layer, |_| Ok(()))?;
+                for layer in layers {
+                    if !source.vouches_for(layer)? {
+                        self.read_layer(source, layer, 0, |_| Ok(()))?;
+                    }
                 }
                 Ok(tree)
             }
-            Lookup::Missing(claim) => self.build(claim, source, parent, layer),
+            Lookup::Missing(claim) => self.build(claim, source, parent, layers),
         }
     }
 
@@ -237,16 +246,22 @@ impl Pull {
         claim: Claim,
         source: &mut Source,
         parent: Option<&Tree>,
-        layer: &Layer,
+        layers: &[Layer],
     ) -> Result<Arc<Tree>, Failure> {
         let Self { cache, progress, .. } = self;
         let check = || progress.check().and_then(|()| cache.make_room(0));
         let inherited = parent.map_or(0, |it| it.total_bytes);
         let mut budget = Budget::new(cache.settings.max_size, inherited, &check);
         // Do not download a layer that cannot fit.
-        cache.make_room(layer.size)?;
+        cache.make_room(layers.iter().map(|it| it.size).sum())?;
         let root = start_tree(&claim.dir.root(), parent, &mut budget).map_err(Failure::of_cache)?;
-        self.read_layer(source, layer, |tar| tree::apply(&root, tar, &mut budget))?;
+        for layer in layers {
+            let before = budget.used;
+            let apply = |tar: &mut dyn Read| tree::apply(&root, tar, &mut budget);
+            let read = self.read_layer(source, layer, inherited + before, apply)?;
+            // What a layer holds besides files takes time to read, so it counts too.
+            budget.used = budget.used.max(before + read);
+        }
         claim.finish(budget.used)
     }
 
@@ -254,13 +269,15 @@ impl Pull {
         &self,
         source: &mut Source,
         layer: &Layer,
+        before: u64,
         consume: impl FnOnce(&mut dyn Read) -> Result<(), Failure> + Send,
-    ) -> Result<(), Failure> {
+    ) -> Result<u64, Failure> {
         let stored: Box<dyn Read> = match source {
             Source::Registry(registry) => Box::new(registry.open(layer)?),
             Source::Archive(archive) => Box::new(archive.open_layer(layer)?),
         };
-        layer::read(layer, self.progress.counting(stored), self.cache.settings.max_size, consume)
+        let limit = (before, self.cache.settings.max_size);
+        layer::read(layer, self.progress.counting(stored), limit, consume)
     }
 }
 

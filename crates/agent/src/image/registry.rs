@@ -170,6 +170,7 @@ impl Registry {
     }
 
     fn send(&mut self, index: usize, query: Query) -> Result<Response, Failure> {
+        let has_fallback = index + 1 < self.sessions.len();
         let Session { server, scheme, authorization } = &mut self.sessions[index];
         let (collection, accept) = match query.document {
             Document::Manifest => ("manifests", MANIFEST_TYPES),
@@ -184,11 +185,16 @@ impl Registry {
             offset: query.offset,
             authorities: &self.authorities,
             is_for_agent: true,
+            has_fallback,
         };
         let send = |scheme| {
             http::send(&format!("{scheme}://{address}{path}"), &request).map(|it| (scheme, it))
         };
         let sent = match send(scheme.unwrap_or("https")) {
+            // Plain HTTP would fail to connect to the same port too.
+            Err(error) if error.kind() == ErrorKind::NotConnected && address.contains(':') => {
+                Err(error)
+            }
             Err(error) if *allows_http && scheme.is_none() && !http::is_untrusted(&error) => {
                 send("http")
             }

@@ -5,11 +5,13 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+
+use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, seek};
 
 use crate::host::procfs::fd_path;
 
@@ -110,13 +112,57 @@ pub(crate) fn size_of_tree(root: &Path) -> Option<u64> {
     Some(size)
 }
 
-/// Gives the files of one uid and gid to another, and leaves those of other ids alone. Nothing may
-/// be writing the tree.
+/// Gives each file the uid and gid that `change` returns for its present ones. Nothing may be
+/// writing the tree.
 pub(crate) fn change_owner_of_tree(
     root: &Path,
-    old: (u32, u32),
-    new: (u32, u32),
+    change: impl Fn(u32, u32) -> (u32, u32),
 ) -> io::Result<()> {
+    visit(root, |path, found| {
+        let (uid, gid) = change(found.uid(), found.gid());
+        if (uid, gid) != (found.uid(), found.gid()) {
+            std::os::unix::fs::lchown(path, Some(uid), Some(gid))?;
+        }
+        Ok(())
+    })
+}
+
+/// Frees the blocks that `fallocate` has reserved, and that still read as zeros. Nothing may be
+/// writing the tree.
+pub(crate) fn free_unwritten_in_tree(root: &Path) -> io::Result<()> {
+    visit(root, |path, found| {
+        if found.is_file() && found.blocks() > 0 {
+            let _ = free_unwritten(path, found);
+        }
+        Ok(())
+    })
+}
+
+fn free_unwritten(path: &Path, found: &Metadata) -> io::Result<()> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = File::options().write(true).custom_flags(flags).open(path)?;
+    let length = file.metadata()?.len();
+    // This frees what is reserved beyond the end.
+    file.set_len(length)?;
+    // Pages that were only read would make a reserved range count as data.
+    fadvise(&file, 0, None, Advice::DontNeed)?;
+    let mut offset = 0;
+    while offset < length {
+        let hole = seek(&file, SeekFrom::Hole(offset))?;
+        offset = match seek(&file, SeekFrom::Data(hole)) {
+            Err(rustix::io::Errno::NXIO) => length,
+            data => data?,
+        };
+        if offset > hole {
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            fallocate(&file, punch, hole, offset - hole)?;
+        }
+    }
+    file.set_modified(found.modified()?)
+}
+
+/// Calls `act` for the root and everything beneath it, on one file system.
+fn visit(root: &Path, mut act: impl FnMut(&Path, &Metadata) -> io::Result<()>) -> io::Result<()> {
     let device = fs::symlink_metadata(root)?.dev();
     let mut unseen = vec![(root.to_owned(), 0, None)];
     while let Some((path, depth, _parent)) = unseen.pop() {
@@ -124,11 +170,7 @@ pub(crate) fn change_owner_of_tree(
         if found.dev() != device {
             continue;
         }
-        let uid = (found.uid() == old.0).then_some(new.0);
-        let gid = (found.gid() == old.1).then_some(new.1);
-        if uid.or(gid).is_some() {
-            std::os::unix::fs::lchown(&path, uid, gid)?;
-        }
+        act(&path, &found)?;
         if found.is_dir() && depth < MAX_DEPTH {
             let directory = Rc::new(Directory::open(&path)?);
             for entry in fs::read_dir(directory.path())? {
@@ -168,6 +210,22 @@ mod tests {
         std::os::unix::fs::symlink(outside.path(), at("link")).unwrap();
         File::create(at("hole")).unwrap().set_len(1 << 30).unwrap();
         assert_eq!(size_of_tree(sandbox.path()).unwrap() >> 20, 1);
+    }
+
+    #[test]
+    fn reserved_blocks_are_freed_and_no_content_changes() {
+        use std::os::unix::fs::FileExt;
+        let volume = tempfile::tempdir().unwrap();
+        let path = volume.path().join("file");
+        let file = File::create(&path).unwrap();
+        fallocate(&file, FallocateFlags::empty(), 0, 16 << 20).unwrap();
+        fallocate(&file, FallocateFlags::KEEP_SIZE, 16 << 20, 16 << 20).unwrap();
+        let written = noise();
+        file.write_all_at(&written, 4 << 20).unwrap();
+        assert_eq!(size_of_tree(volume.path()).unwrap() >> 20, 32);
+        free_unwritten_in_tree(volume.path()).unwrap();
+        assert!(size_of_tree(volume.path()).unwrap() >> 20 <= 4);
+        assert!(fs::read(path).unwrap() == [vec![0; 4 << 20], written, vec![0; 11 << 20]].concat());
     }
 
     #[test]

@@ -3,7 +3,7 @@
 //! ```text
 //! volumes/ID/data     what tasks mount
 //! volumes/ID/record   the master's record, so that a restored master can find the volume again
-//! volumes/ID/writer   the uid and gid of the last task that could write it
+//! volumes/ID/writer   the ids of the last task that could write it
 //! ```
 //!
 //! Only the agent's user may enter `volumes/`. Nothing but [`VolumeDir::delete`] removes anything
@@ -21,16 +21,64 @@ use prost::Message;
 use tracing::warn;
 
 use crate::Error;
+use crate::formats::{Credentials, IdMap, Root};
 use crate::sandbox::data_dir::DataDir;
-use crate::sandbox::tree::{change_owner_of_tree, remove_tree, size_of_tree, unless_absent};
+use crate::sandbox::tree::{
+    change_owner_of_tree, free_unwritten_in_tree, remove_tree, size_of_tree, unless_absent,
+};
 
 const VOLUMES: &str = "volumes";
 
-/// A uid and a gid.
-pub(crate) type Ids = (u32, u32);
+/// The host's user ids and group ids that a task's files can have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Ids {
+    pub uids: IdMap,
+    pub gids: IdMap,
+}
 
-pub(crate) fn own_ids() -> Ids {
-    (geteuid().as_raw(), getegid().as_raw())
+impl Ids {
+    /// `user` is `None` for the agent's own. `root` is the task's image.
+    pub(crate) fn of(user: Option<&Credentials>, root: Option<&Root>) -> Self {
+        if let Some(root) = root {
+            return Self { uids: root.uids, gids: root.gids };
+        }
+        let only = |on_host| IdMap { on_host, ..IdMap::default() };
+        Self {
+            uids: only(user.map_or(geteuid().as_raw(), |it| it.uid)),
+            gids: only(user.map_or(getegid().as_raw(), |it| it.gid)),
+        }
+    }
+
+    /// The uid and gid of the task's own user.
+    pub(crate) fn own(self) -> (u32, u32) {
+        (self.uids.on_host, self.gids.on_host)
+    }
+
+    /// As `UID GID`, followed by the start of the range of an image's other users, if it has one.
+    fn text(self) -> String {
+        let range = self.uids.range_start.map(|start| format!(" {start}")).unwrap_or_default();
+        format!("{} {}{range}\n", self.uids.on_host, self.gids.on_host)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut numbers = text.split_whitespace().map(|it| it.parse().ok());
+        let ids = [numbers.next()??, numbers.next()??];
+        let range_start = numbers.next().flatten();
+        let [uids, gids] = ids.map(|on_host| IdMap { on_host, range_start, in_image: 0 });
+        Some(Self { uids, gids })
+    }
+}
+
+/// The id that a file of the last writer's must have for the next. The task's own files stay its
+/// own, and those of an image's other users keep their owner inside the image. Applying this twice
+/// changes nothing, so a hand-over that was cut short can be repeated.
+fn translate(id: u32, old: IdMap, new: IdMap) -> u32 {
+    let in_image = old.range_start.and_then(|start| id.checked_sub(start));
+    match in_image.filter(|&it| it < IdMap::RANGE) {
+        _ if id == old.on_host || id == new.on_host => new.on_host,
+        Some(in_image) => new.host_id(in_image),
+        None => id,
+    }
 }
 
 /// The path of a volume's data, relative to the data directory.
@@ -119,17 +167,23 @@ impl VolumeDir {
     /// If the last writer was another user, gives its files to this one. No other task may be
     /// writing.
     pub fn hand_over(&self, new: Ids) -> io::Result<()> {
-        let parse = |text: String| {
-            let (uid, gid) = text.trim().split_once(' ')?;
-            uid.parse().ok().zip(gid.parse().ok())
-        };
         let stored = unless_absent(fs::read_to_string(self.0.join("writer")))?;
-        let old = stored.and_then(parse).unwrap_or_else(own_ids);
-        if old == new {
+        // The image's user counts too, because the same host ids then mean other users.
+        let text = format!("{}{} {}\n", new.text(), new.uids.in_image, new.gids.in_image);
+        if stored.as_ref() == Some(&text) {
             return Ok(());
         }
-        change_owner_of_tree(&self.data(), old, new)?;
-        replace(&self.0, "writer", format!("{} {}\n", new.0, new.1).as_bytes())
+        let old = stored.as_ref().and_then(|it| Ids::parse(it.lines().next()?));
+        let old = old.unwrap_or(Ids::of(None, None));
+        change_owner_of_tree(&self.data(), |uid, gid| {
+            (translate(uid, old.uids, new.uids), translate(gid, old.gids, new.gids))
+        })?;
+        replace(&self.0, "writer", text.as_bytes())
+    }
+
+    /// Frees the blocks that its files have reserved and never written. No content changes.
+    pub fn free_unwritten(&self) {
+        let _ = free_unwritten_in_tree(&self.data());
     }
 
     /// The bytes that it holds, or `None` if it is too deep to measure.
@@ -147,5 +201,25 @@ impl VolumeDir {
             renamed => renamed.and_then(|()| remove_tree(&removed))?,
         }
         self.0.parent().map_or(Ok(()), sync)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_images_files_keep_their_owner_inside_it_when_the_writer_changes() {
+        let map = |in_image, on_host, range_start| IdMap { in_image, on_host, range_start };
+        let old = map(0, 1000, Some(500_000));
+        for (new, expected) in [
+            (map(999, 1000, Some(500_000)), [1000, 1000, 500_033, 7]),
+            (map(0, 1001, Some(600_000)), [1001, 600_999, 600_033, 7]),
+            (map(0, 1000, None), [1000, 1000, 1000, 7]),
+        ] {
+            let once = [1000, 500_999, 500_033, 7].map(|id| translate(id, old, new));
+            assert_eq!(once, expected);
+            assert_eq!(once.map(|id| translate(id, old, new)), expected);
+        }
     }
 }

@@ -1,28 +1,33 @@
 //! Holds back the launch of a task with volumes, until the daemon says that they are ready.
 
-use allot_model::{Outcome, TaskId, TaskStatus, Time, Volume};
+use allot_model::{Outcome, TaskId, TaskState, TaskStatus, Time, Volume};
 
 use super::orders::Rejection;
 use super::{SupervisorState, Task, TaskTable};
+use crate::sandbox::volumes::Ids;
 
 /// The volumes that a task waits for. The daemon answers with [`TaskTable::on_volumes_ready`].
 pub struct VolumeRequest {
     pub task: TaskId,
-    /// The uid and gid of the task's processes on the host. `None` for the agent's own.
-    pub ids: Option<(u32, u32)>,
+    pub ids: Ids,
     /// Each with whether the task may write it.
     pub volumes: Vec<(Volume, bool)>,
 }
 
 impl Task {
-    /// Says why a task that could not write files has probably failed.
+    /// Says that a task cannot write files, which is probably why it has failed if it has.
     pub(super) fn add_overfull_volume(&self, status: &mut TaskStatus) {
-        if let Some(why) = &self.overfull_volume
-            && status.state.outcome() == Some(Outcome::Failed)
-        {
-            let message = format!("{}; it could write no files, because {why}", status.message);
-            *status = status.clone().with_message(message);
-        }
+        let Some(why) = &self.overfull_volume else { return };
+        let message = match status.state {
+            TaskState::Running if status.message.is_empty() => {
+                format!("it can write no files, because {why}")
+            }
+            TaskState::Ended(Outcome::Failed) => {
+                format!("{}; it could write no files, because {why}", status.message)
+            }
+            _ => return,
+        };
+        *status = status.clone().with_message(message);
     }
 }
 
@@ -33,7 +38,8 @@ impl TaskTable {
             && let Some(task) = self.tasks.get_mut(id)
             && let Some(launch) = &task.pending_launch
         {
-            let ids = launch.user.as_ref().map(|user| (user.uid, user.gid));
+            let root = launch.containment.as_ref().and_then(|it| it.root.as_ref());
+            let ids = Ids::of(launch.user.as_ref(), root);
             task.awaits_volumes = true;
             self.effects.volume_requests.push(VolumeRequest { task: id.clone(), ids, volumes });
         }

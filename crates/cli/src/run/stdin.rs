@@ -65,10 +65,15 @@ impl Plan {
     }
 
     /// A pipe with nothing in it is often only inherited. It must not make the task wait for ever,
-    /// if the only agents for it are too old to take input.
+    /// if the master or the only agents for it are too old to take input.
     pub async fn adapt(self, spec: &mut RunSpec, operator: &Operator) -> Self {
         if !matches!((self, spec.task.stdin), (Self::Pass(Kind::SilentPipe), Stdin::Pipe)) {
             return self;
+        }
+        let features = operator.status().await.map(|it| it.features.unwrap_or_default());
+        if features.is_ok_and(|it| !it.stdin) {
+            spec.task.stdin = Stdin::Null;
+            return Self::NoAgent;
         }
         let mut needs = allot_model::Features::default();
         needs.stdin = true;

@@ -134,9 +134,12 @@ impl AuthLayer {
         if rule == Rule::Anyone {
             return Ok(Default::default());
         }
+        let mut launch = None;
         let key = if let Some(text) = task_token {
             check_kind(rule, TokenKind::Discovery, path)?;
-            self.task_tokens.find(text).await?
+            let found = self.task_tokens.find(text)?;
+            launch = Some(found.1);
+            found.0
         } else if self.sign_in_page(request).is_some() {
             self.tokens.catch_up().await?;
             let key =
@@ -170,6 +173,9 @@ impl AuthLayer {
         check_kind(rule, grant.kind, path)?;
         let admitted = self.limits.admit(&grant, key.is_join_token(), is_watch(path)).await;
         let (rate_limiter, permit) = admitted.map_err(Status::resource_exhausted)?;
+        if let Some(launch) = launch {
+            self.task_tokens.check_live(launch).await?;
+        }
         let token = Some(PresentedToken { key, rate_limiter });
         Ok((Caller { grant: Some(grant), token, ..Caller::default() }, Some(permit)))
     }
@@ -184,7 +190,7 @@ impl AuthLayer {
             any_rule_for(path, &self.extensions).is_some_and(|it| it.admits(TokenKind::Discovery))
         };
         let Some(text) = task_token.filter(is_discovery) else { return Ok(Default::default()) };
-        self.task_tokens.find(text).await?;
+        self.task_tokens.check_live(self.task_tokens.find(text)?.1).await?;
         Ok((Caller { is_task: true, ..Caller::default() }, None))
     }
 }

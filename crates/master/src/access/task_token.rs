@@ -43,6 +43,13 @@ fn verify(keyring: &Keyring, text: &str) -> Option<(TaskId, OfferId, Option<Prin
     Some((words.next()?.parse().ok()?, words.next()?.parse().ok()?, words.next()?.parse().ok()))
 }
 
+/// What a token with a valid signature names.
+pub(super) struct Launch {
+    task: TaskId,
+    offer: OfferId,
+    grant: Arc<Grant>,
+}
+
 pub(super) struct TaskTokens {
     keyring: Arc<Keyring>,
     /// The engine of this master's latest leader term.
@@ -58,22 +65,17 @@ impl TaskTokens {
         *self.engine.write() = Some(engine);
     }
 
-    /// Checks the token, and returns a token of the kind discovery that stands for it.
-    pub async fn find(&self, text: &str) -> Result<TokenHandle, Status> {
+    /// Checks the signature, and returns a token of the kind discovery that stands for the text.
+    /// The caller must apply the rate limits, and then call [`Self::check_live`].
+    pub fn find(&self, text: &str) -> Result<(TokenHandle, Launch), Status> {
         let (task, offer, owner) = verify(&self.keyring, text).ok_or_else(|| {
             Status::unauthenticated("the task's token is cut short, or is not from this cluster")
         })?;
         let principal = owner.unwrap_or_else(|| NO_OWNER.parse().expect("a valid name"));
         let grant = Arc::new(Grant::new(principal, TokenKind::Discovery));
-        let engine = self.engine.read().clone().ok_or_else(stopping)?;
-        let engine = engine.of(&Caller::internal(Some(grant.clone())));
-        let id = task.clone();
-        if !engine.read(move |at| Ok(at.core.may_read_discovery(&id, offer))).await? {
-            let why = format!("task {task} is not running, so its token is no longer valid");
-            return Err(Status::unauthenticated(why));
-        }
+        let launch = Launch { task, offer, grant: grant.clone() };
         let now = wall_clock();
-        Ok(TokenHandle::fixed(TokenRecord {
+        let token = TokenHandle::fixed(TokenRecord {
             id: "task".parse().expect("a valid id"),
             hash: Default::default(),
             grant,
@@ -81,6 +83,18 @@ impl TaskTokens {
             expires_at: Some(now + CHECKED_FOR),
             revoked: false,
             agent: None,
-        }))
+        });
+        Ok((token, launch))
+    }
+
+    pub async fn check_live(&self, Launch { task, offer, grant }: Launch) -> Result<(), Status> {
+        let engine = self.engine.read().clone().ok_or_else(stopping)?;
+        let engine = engine.of(&Caller::internal(Some(grant)));
+        let id = task.clone();
+        if engine.read(move |at| Ok(at.core.may_read_discovery(&id, offer))).await? {
+            return Ok(());
+        }
+        let why = format!("task {task} is not running, so its token is no longer valid");
+        Err(Status::unauthenticated(why))
     }
 }

@@ -26,7 +26,7 @@ const AGENT_POLL: Duration = Duration::from_millis(250);
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(20);
 /// No further agent is asked once the failures have taken this long.
 const RETRY_FOR: Duration = Duration::from_secs(4);
-/// How many agents are asked about a name in a registry, since each attempt may count as a pull.
+/// How many suitable agents are asked about a name in a registry, since each attempt may count as a pull.
 /// An archive may be on any one agent, so for that all are asked.
 const REGISTRY_ATTEMPTS: usize = 4;
 
@@ -98,6 +98,7 @@ impl ImagesService {
         agents: &[(Hostname, SessionId)],
         image: &Image,
         request: v1::RelayedResolve,
+        mut attempts: usize,
     ) -> Result<v1::ResolveImageResponse, Status> {
         let began = Instant::now();
         let mut failure: Option<(&Hostname, Status)> = None;
@@ -105,14 +106,18 @@ impl ImagesService {
             let asked = timeout_at(began + RESOLVE_TIMEOUT, self.ask(*session, request.clone()));
             match asked.await {
                 Ok(Ok(Some(answer))) => return Ok(answer),
-                Ok(Ok(None)) | Err(_) => {}
+                Ok(Ok(None)) | Err(_) => attempts -= 1,
                 Ok(Err(status)) if status.code() == Code::InvalidArgument => {
                     failure = Some((host, status));
                     break;
                 }
-                Ok(Err(status)) => failure = failure.or(Some((host, status))),
+                Ok(Err(status)) => {
+                    // This agent's platform or CAs do not suit, and a later one's may.
+                    attempts -= usize::from(status.code() != Code::FailedPrecondition);
+                    failure = failure.or(Some((host, status)));
+                }
             }
-            if began.elapsed() > RETRY_FOR {
+            if attempts == 0 || began.elapsed() > RETRY_FOR {
                 break;
             }
         }
@@ -149,23 +154,22 @@ impl Images for ImagesService {
             None => None,
         };
 
-        let mut agents = self.resolvers(&image, &user, &constraints).await?;
+        let agents = self.resolvers(&image, &user, &constraints).await?;
         if agents.is_empty() {
             return Ok(Response::new(waiting(
                 "no connected agent runs images and suits the task's user and constraints; see \
                  `allot agents`",
             )));
         }
-        if matches!(source, ImageSource::Registry { .. }) {
-            agents.truncate(REGISTRY_ATTEMPTS);
-        }
+        let is_in_registry = matches!(source, ImageSource::Registry { .. });
+        let attempts = if is_in_registry { REGISTRY_ATTEMPTS } else { usize::MAX };
         let request = v1::RelayedResolve {
             image: Some(image.clone().into()),
             user,
             principal: owner.map(|it| it.to_string()).unwrap_or_default(),
             login: login.map(|value| value.bytes().to_vec()),
         };
-        self.ask_in_turn(&agents, &image, request).await.map(Response::new)
+        self.ask_in_turn(&agents, &image, request, attempts).await.map(Response::new)
     }
 
     async fn list_pulls(

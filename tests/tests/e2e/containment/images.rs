@@ -194,3 +194,15 @@ fn a_gpu_comes_with_the_nodes_and_libraries_of_its_cdi_file() {
         assert_eq!(output_of(rig, inside(&image, script("none", "echo /dev/nv*"))), "/dev/nv*\n");
     });
 }
+
+#[test]
+#[ignore = "needs root, user namespaces and overlayfs"]
+fn the_images_other_users_can_read_the_files_that_were_sent() {
+    let registry = Registry::start();
+    let image = registry.push("app:1", &base());
+    let cluster = allot_tests::Cluster::start();
+    fs::write(cluster.scratch().join("app.conf"), "sent").unwrap();
+    let command = "setpriv --reuid 70 --regid 71 --clear-groups cat /allot/sandbox/app.conf";
+    let run = ["run", "--image", &image, "--file", "app.conf", "--"];
+    assert_eq!(cluster.allot(run.into_iter().chain(command.split(' '))).success().stdout, "sent");
+}

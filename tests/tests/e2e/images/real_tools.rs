@@ -2,17 +2,54 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::net::{SocketAddr, TcpStream};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use allot_tests::images::{Compression, EntryType, Image, Layer, tool};
-use allot_tests::{Cluster, ReservedPort, Site, wait_until};
+use allot_tests::{Cluster, Process, ReservedPort, Site, wait_until};
 
 use super::{BASE, output, printing};
 
 #[track_caller]
-fn run(cluster: &Cluster, program: &str, args: &str) {
-    Site::start(cluster, cluster.command_at(tool(program)).args(args.split(' '))).wait().success();
+fn run(site: &Site, program: &str, args: &str) {
+    site.start(site.command_at(tool(program)).args(args.split(' '))).wait().success();
+}
+
+/// Docker's registry on loopback. Its only login is `ci:secret`.
+pub(super) struct DockerRegistry {
+    port: ReservedPort,
+    _process: Process,
+}
+
+impl DockerRegistry {
+    pub(super) fn start(site: &Site) -> Self {
+        let port = ReservedPort::reserve();
+        let address = port.address();
+        let scratch = site.scratch().display().to_string();
+        let config = format!(
+            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {scratch}/data}}}}\n\
+             http: {{addr: '{address}'}}\n\
+             auth: {{htpasswd: {{realm: test, path: {scratch}/users}}}}\n"
+        );
+        fs::write(site.scratch().join("registry.yml"), config).unwrap();
+        run(site, "htpasswd", "-Bbc users ci secret");
+        let mut serve = site.command_at(tool("docker-registry"));
+        serve.args(["serve", "registry.yml"]).env_remove("REGISTRY_AUTH_FILE");
+        let _process = site.start(&mut serve);
+        wait_until("the registry listens", || TcpStream::connect(address).is_ok());
+        Self { port, _process }
+    }
+
+    pub(super) fn address(&self) -> SocketAddr {
+        self.port.address()
+    }
+
+    /// Runs `skopeo copy`, logged in.
+    pub(super) fn copy(&self, site: &Site, args: &str) {
+        let flags = "--insecure-policy copy --dest-tls-verify=false --dest-creds ci:secret";
+        run(site, "skopeo", &format!("{flags} {args}"));
+    }
 }
 
 /// Each pitfall has a directory of its own.
@@ -177,26 +214,13 @@ fn the_tree_equals_umocis_except_for_what_would_grant_privileges() {
 #[ignore = "needs root, user namespaces, skopeo and docker-registry"]
 fn each_format_that_skopeo_writes_is_pulled_from_dockers_registry_or_an_archive() {
     let cluster = Cluster::start();
-    let port = ReservedPort::reserve();
-    let address = port.address();
+    let registry = DockerRegistry::start(&cluster);
+    let address = registry.address();
     let scratch = cluster.scratch().display().to_string();
-    let config = format!(
-        "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {scratch}/data}}}}\n\
-         http: {{addr: '{address}'}}\nauth: {{htpasswd: {{realm: test, path: {scratch}/users}}}}\n"
-    );
-    fs::write(cluster.scratch().join("registry.yml"), config).unwrap();
-    run(&cluster, "htpasswd", "-Bbc users ci secret");
-    let mut serve = cluster.command_at(tool("docker-registry"));
-    serve.args(["serve", "registry.yml"]).env_remove("REGISTRY_AUTH_FILE");
-    let _registry = Site::start(&cluster, &mut serve);
-    wait_until("the registry listens", || std::net::TcpStream::connect(address).is_ok());
     fs::write(cluster.scratch().join("login"), "ci:secret").unwrap();
     cluster.allot(["secret", "set", "hub", "login"]).success();
 
-    let copy = |args: String| {
-        let flags = "--insecure-policy copy --dest-tls-verify=false --dest-creds ci:secret";
-        run(&cluster, "skopeo", &format!("{flags} {args}"));
-    };
+    let copy = |args: String| registry.copy(&cluster, &args);
     let source = |text: &str| printing(text).write_archive(&cluster.root().join("source.tar"));
     copy(format!("{} docker://{address}/t:oci", source("oci")));
     copy(format!("--format v2s2 {} docker://{address}/t:docker", source("docker")));

@@ -42,7 +42,10 @@ impl Driver {
             Event::Order(Order::Message(message)) => {
                 self.executors.deliver(&mut self.components.table, message);
             }
-            Event::Order(Order::Volume(volume)) => self.components.volumes.on_order(*volume),
+            Event::Order(Order::Volume(volume)) => {
+                self.components.images.update_volume(&volume);
+                self.components.volumes.on_order(*volume);
+            }
             Event::Order(order) => self.on_order(order),
             Event::Request(v1::RelayedRequest { id, request }) => {
                 if let Err((code, message)) = self.begin_read(id, request)

@@ -26,6 +26,8 @@ const KEPT_BYTES: usize = 1024;
 pub(super) struct TaskCommand {
     pub entry: Entry,
     pub argv: Vec<String>,
+    /// Set if the task has secrets. A status is stored, and every tenant can read it.
+    pub hides_output: bool,
 }
 
 /// Kills the command's process group when dropped, so that no process is left behind.
@@ -68,14 +70,21 @@ impl Drop for Child {
 }
 
 impl TaskCommand {
+    /// Whether it lacks any of these variables, as it may after the supervisor was killed.
+    pub fn lacks_any(&self, names: &[String]) -> bool {
+        let present = || self.entry.launch.env.iter().filter_map(|it| it.split('=').next());
+        names.iter().any(|name| present().all(|it| it != name))
+    }
+
     /// If the command fails, the error is its output, or its exit status if it printed nothing.
     pub async fn run(self: Arc<Self>) -> io::Result<()> {
         // Install a SIGCHLD handler first: if the signal is ignored, a child leaves no status.
         drop(signal(SignalKind::child())?);
         let (output, writer) = io::pipe()?;
+        let hides_output = self.hides_output;
         let started = tokio::task::spawn_blocking(move || self.start(writer.into()));
         let (child, status_pipe) = started.await?.map_err(cannot_start)?;
-        let outcome = collect(child.wait(), output).await;
+        let outcome = collect(child.wait(), output, hides_output).await;
         Failure::read(&status_pipe)
             .map_or(outcome, |failure| Err(cannot_start(failure.errno.into())))
     }
@@ -97,7 +106,7 @@ pub(super) async fn run_on_host(mut command: Command) -> io::Result<()> {
         io::Result::Ok((child.id().map(|id| ProcessGroup(id as i32)), child))
     });
     let (_group, mut child) = started.await?.map_err(cannot_start)?;
-    collect(child.wait(), output).await
+    collect(child.wait(), output, false).await
 }
 
 fn cannot_start(error: io::Error) -> io::Error {
@@ -107,6 +116,7 @@ fn cannot_start(error: io::Error) -> io::Error {
 async fn collect(
     exit: impl Future<Output = io::Result<ExitStatus>>,
     output: io::PipeReader,
+    hides_output: bool,
 ) -> io::Result<()> {
     let mut output = pipe::Receiver::from_owned_fd(output.into())?;
     let mut text = Vec::new();
@@ -125,6 +135,9 @@ async fn collect(
     match one_line(&String::from_utf8_lossy(&text)) {
         _ if status.success() => Ok(()),
         text if text.is_empty() => Err(io::Error::other(status.to_string())),
+        _ if hides_output => Err(io::Error::other(format!(
+            "{status}; its output may hold secrets, so run it with `allot exec` to see that"
+        ))),
         text => Err(io::Error::other(text)),
     }
 }

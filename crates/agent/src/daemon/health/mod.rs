@@ -73,7 +73,7 @@ impl Checks {
         let handle = self.loops.spawn(async move {
             let probe = match entry {
                 None => Ok(Probe::Port(published)),
-                Some(entry) => command_probe(entry, health.argv.clone(), supervisor).await,
+                Some(entry) => command_probe(entry, &health, supervisor).await,
             };
             match probe {
                 Ok(probe) => check(task, *health, probe, results).await,
@@ -89,7 +89,7 @@ impl Checks {
 
 async fn command_probe(
     entry: io::Result<Entry>,
-    argv: Vec<String>,
+    health: &HealthRecord,
     supervisor: Option<Caller>,
 ) -> io::Result<Probe> {
     let mut entry = entry?;
@@ -109,7 +109,8 @@ async fn command_probe(
         };
         entry = tokio::task::spawn_blocking(set).await?;
     }
-    Ok(Probe::Command(Arc::new(TaskCommand { entry, argv })))
+    let argv = health.argv.clone();
+    Ok(Probe::Command(Arc::new(TaskCommand { entry, argv, hides_output: health.has_secrets })))
 }
 
 async fn check(
@@ -121,6 +122,9 @@ async fn check(
     let mut healthy = health.healthy;
     let mut failures = 0u32;
     let lenient_until = health.started_unix_micros + health.start_period_millis * 1000;
+    // The check may fail for that reason alone, which must not cost the task its life.
+    let has_lost_secrets =
+        matches!(&probe, Probe::Command(it) if it.lacks_any(&health.secret_variables));
     loop {
         let lenient = healthy.is_none() && clock::now().as_micros() < lenient_until;
         let result = match probe::once(&health, &probe).await {
@@ -130,7 +134,7 @@ async fn check(
             }
             // A check fails once the task's command has ended, and that means nothing.
             Err(_) if matches!(&probe, Probe::Command(it) if it.entry.is_over()) => return,
-            Err(_) if lenient => None,
+            Err(_) if lenient || has_lost_secrets => None,
             Err(why) => {
                 failures = failures.saturating_add(1);
                 if failures == health.max_failures {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::agent::{Assignment, Order};
-use allot_model::{ImageReport, Outcome, Reason, TaskId};
+use allot_model::{ImageReport, Outcome, Reason, TaskId, Volume};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tracing::info;
@@ -185,6 +185,14 @@ impl Images {
         let work = self.workers.run(tenant, pull, Pull::run);
         let finished = self.finished.0.clone();
         tokio::spawn(async move { _ = finished.send((key, progress, work.await)) });
+    }
+
+    /// Replaces the record of a volume in the launches that wait, which this news has overtaken.
+    pub fn update_volume(&mut self, new: &Volume) {
+        let launches = self.pulls.values_mut().flat_map(|it| &mut it.launches);
+        for volume in launches.flat_map(|it| &mut it.volumes).filter(|it| it.id == new.id) {
+            volume.clone_from(new);
+        }
     }
 
     /// Ends a waiting task. If it is an executor, the table then ends the tasks meant for it.

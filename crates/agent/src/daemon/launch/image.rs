@@ -1,7 +1,7 @@
 //! Applies an image's configuration to a task, as Docker does: its entrypoint, command,
 //! environment, directory, user and stop signal. Also adds the drivers of the task's devices.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use allot_model::{Image, Resources, TaskTemplate};
@@ -10,6 +10,7 @@ use nix::sys::signal::Signal;
 use super::image_user::ImageUser;
 use crate::formats::{Bind, Containment, Credentials, IdMap, Link, Root};
 use crate::host::cdi;
+use crate::host::users::Users;
 use crate::image::{ImageConfig, LocalImage};
 use crate::runtime::start::own_id_maps;
 use crate::sandbox::data_dir::DataDir;
@@ -44,12 +45,13 @@ pub(super) struct ImageTask<'a> {
     pub resources: &'a Resources,
     /// The task's user, or `None` for the agent's own.
     pub user: Option<&'a Credentials>,
+    pub users: &'a Users,
 }
 
 impl InImage {
     /// Also adds the image and the drivers to `containment`.
     pub fn plan(
-        ImageTask { task, image, local, resources, user }: ImageTask,
+        ImageTask { task, image, local, resources, user, users }: ImageTask,
         dir: &DataDir,
         cdi_dirs: &[PathBuf],
         containment: &mut Containment,
@@ -63,7 +65,10 @@ impl InImage {
         let inner = ImageUser::look_up(&local.root, image.user.as_ref().unwrap_or(&config.user))
             .map_err(Rejection::bad_command)?;
         let drivers = cdi::edits(cdi_dirs, resources.devices()).map_err(Rejection::agent_fault)?;
-        let (uids, gids, mut user) = map_user(&inner, user);
+        let range = range_of(user.map_or(0, |user| user.uid), users.uids()).ok_or_else(|| {
+            Rejection::agent_fault(format!("only the first {RANGES} --task-users can run images"))
+        })?;
+        let (uids, gids, mut user) = map_user(&inner, user, range);
         user.iter_mut().for_each(|user| user.groups.extend(&drivers.groups));
 
         let hostname = nix::unistd::gethostname().unwrap_or_default().display().to_string();
@@ -76,6 +81,10 @@ impl InImage {
         let has_drivers = !libraries.is_empty();
         let libraries = libraries.into_iter().map(|(name, it)| (format!("{DRIVERS}/{name}"), it));
         let links = drivers.links.into_iter().chain(libraries);
+        let is_tasks_own = |name: &String| {
+            task.command.env.contains_key(name)
+                || task.secrets.iter().any(|it| it.variable.as_ref() == Some(name))
+        };
         let tree = local.root.strip_prefix(dir.root()).unwrap_or(&local.root);
         containment.root = Some(Root {
             tree: tree.to_string_lossy().into_owned(),
@@ -83,6 +92,7 @@ impl InImage {
             gids,
             working_dir: cwd.clone().filter(|cwd| cwd.starts_with('/')),
             links: links.map(|(path, target)| Link { path, target }).collect(),
+            variables: env.keys().filter(|name| !is_tasks_own(name)).cloned().collect(),
         });
         containment.has_own_dev |= !drivers.nodes.is_empty();
         containment.device_nodes.extend(drivers.nodes);
@@ -119,13 +129,28 @@ fn default_directory(task: &TaskTemplate, config: &ImageConfig) -> Option<String
     Some(directory).filter(|directory| directory != "/" || !uses_sandbox)
 }
 
+/// The number of a task user's range: its uid modulo the number of ranges, or the next free one if
+/// a user earlier in `--task-users` has that.
+fn range_of(uid: u32, all: impl Iterator<Item = u32>) -> Option<u32> {
+    let mut taken = BTreeSet::new();
+    let mut take = |uid: u32| {
+        (0..RANGES).map(|step| (uid % RANGES + step) % RANGES).find(|&it| taken.insert(it))
+    };
+    all.take_while(|&it| it != uid).for_each(|earlier| _ = take(earlier));
+    take(uid)
+}
+
 /// The maps of user ids and group ids, and who the task is on the host.
-fn map_user(inner: &ImageUser, user: Option<&Credentials>) -> (IdMap, IdMap, Option<Credentials>) {
+fn map_user(
+    inner: &ImageUser,
+    user: Option<&Credentials>,
+    range: u32,
+) -> (IdMap, IdMap, Option<Credentials>) {
     if !nix::unistd::geteuid().is_root() {
         let (uids, gids) = own_id_maps(inner.uid, inner.gid);
         return (uids, gids, None);
     }
-    let start = FIRST_RANGE + user.map_or(0, |user| user.uid % RANGES) * IdMap::RANGE;
+    let start = FIRST_RANGE + range * IdMap::RANGE;
     // A task of root's runs as an id from its range, since an image never gets the host's root.
     let stand_in = |id| if id < IdMap::RANGE { start + id } else { FIRST_RANGE - 1 };
     let mut user = user.filter(|user| user.uid != 0).cloned().unwrap_or_else(|| Credentials {
@@ -164,6 +189,14 @@ mod tests {
         assert_eq!(line("", Some("sh")), "sh");
         assert_eq!(line("-c ls", Some("sh")), "sh -c ls");
         assert_eq!(line("ls", Some("")), "ls");
+    }
+
+    #[test]
+    fn no_two_task_users_share_a_range() {
+        let users = [1000, 3048, 1001, 2047, 4095];
+        let ranges = users.map(|uid| range_of(uid, users.into_iter()).unwrap());
+        assert_eq!(ranges, [1000, 1001, 1002, 2047, 0]);
+        assert_eq!(range_of(RANGES, 0..=RANGES), None);
     }
 
     #[test]

@@ -15,8 +15,7 @@ use std::sync::Arc;
 
 use allot_model::agent::{AgentInfo, Assignment};
 use allot_model::{
-    Enforcement, FrameworkName, HealthCheck, Outcome, Probe, Quantities, Reason, Resources,
-    TaskKind, TaskSpec,
+    Enforcement, FrameworkName, Outcome, Probe, Quantities, Reason, Resources, TaskKind, TaskSpec,
 };
 
 use self::containment::ContainmentSettings;
@@ -172,7 +171,7 @@ impl Launcher {
             containment,
         };
         secrets::add(&mut launch, &task.secrets, &secrets, &self.master_addresses)?;
-        let health = task.health.as_ref().and_then(|it| health_record(it, &launch, &resources));
+        let health = health_record(&task, &launch, &resources);
         Ok(LaunchPlan { launch, health })
     }
 
@@ -199,7 +198,7 @@ impl Launcher {
         containment.binds.extend(settings.allowed_mounts.binds(&task.mounts, is_for_root)?);
         let Some(image) = &task.image else { return Ok(None) };
         let local = local.ok_or_else(|| Rejection::agent_fault("its image has not been pulled"))?;
-        let task = ImageTask { task, image, local, resources, user };
+        let task = ImageTask { task, image, local, resources, user, users: &self.users };
         InImage::plan(task, &self.dir, &settings.cdi_dirs, containment).map(Some)
     }
 
@@ -251,10 +250,11 @@ impl Launcher {
 }
 
 fn health_record(
-    check: &HealthCheck,
+    task: &TaskSpec,
     launch: &Launch,
     resources: &Resources,
 ) -> Option<Box<HealthRecord>> {
+    let check = task.health.as_ref()?;
     let port = |index: u32| resources.ports().iter().nth(index as usize).map(u32::from);
     let mut health = Box::new(HealthRecord {
         interval_millis: check.interval.as_millis() as u64,
@@ -267,6 +267,9 @@ fn health_record(
         Probe::Command(argv) => {
             health.argv = argv.clone();
             health.env = launch.env.clone();
+            health.has_secrets = !task.secrets.is_empty();
+            let variables = task.secrets.iter().filter_map(|it| it.variable.clone());
+            health.secret_variables = variables.collect();
         }
         Probe::Http { port_index, path, .. } => {
             health.port = port(*port_index)?;

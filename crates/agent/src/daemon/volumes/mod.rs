@@ -34,11 +34,18 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const MEASUREMENTS_AT_ONCE: usize = 4;
 /// How far a task that can only delete files may still make its volume grow, as directories do.
 const SLACK: u64 = MIB;
+/// A task that cannot write files counts as cleaning up for this long after its volume has shrunk.
+const CLEAN_UP_PAUSE: Duration = Duration::from_secs(30);
+/// A writer exceeds a size by what it writes between two measurements. So that many small volumes
+/// cannot fill the disk, one principal's may together hold only this much more than their sizes.
+const OWNER_EXCESS: u64 = 4096 * MIB;
 
 struct User {
     writes: bool,
-    /// `None` for a task that the agent has recovered.
-    ids: Option<Ids>,
+    /// The uid and gid of its user on the host.
+    ids: (u32, u32),
+    /// Background work for the task stops once this is dropped.
+    _alive: Arc<()>,
     /// When its volumes were ready. `None` until then.
     since: Option<Instant>,
 }
@@ -51,7 +58,11 @@ struct Entry {
     measurement: Option<Measurement>,
     /// While it is overfull, the least that it has held.
     least_used: u64,
+    /// When a measurement last found less than the one before.
+    shrank_at: Option<Instant>,
     is_measuring: bool,
+    /// Whether its reserved blocks have been freed since its last writer.
+    is_trimmed: bool,
     /// When a writer last ended.
     written_at: Instant,
 }
@@ -64,7 +75,9 @@ impl Entry {
             users: BTreeMap::new(),
             measurement: None,
             least_used: u64::MAX,
+            shrank_at: None,
             is_measuring: false,
+            is_trimmed: false,
             written_at: Instant::now(),
         }
     }
@@ -128,7 +141,10 @@ impl Volumes {
             let assignment = assignment.and_then(|it| Assignment::try_from(it).ok());
             for (volume, writes) in assignment.iter().flat_map(Assignment::volume_uses) {
                 if let Some(entry) = this.entries.get_mut(&volume.id) {
-                    let user = User { writes, ids: None, since: Some(Instant::now()) };
+                    let user = task.record.setting.as_ref().and_then(|it| it.user.as_ref());
+                    let ids = Ids::of(user, None).own();
+                    let since = Some(Instant::now());
+                    let user = User { writes, ids, _alive: Arc::default(), since };
                     entry.users.insert(task.id.clone(), user);
                     this.by_task.entry(task.id.clone()).or_default().push(volume.id);
                 }
@@ -193,7 +209,6 @@ impl Volumes {
     /// Starts to get a task's volumes ready. The table holds its launch until then.
     pub fn prepare(&mut self, table: &mut TaskTable, request: VolumeRequest) {
         let VolumeRequest { task, ids, volumes } = request;
-        let ids = ids.unwrap_or_else(volumes::own_ids);
         let mut conflicts = volumes.iter().filter(|(_, writes)| *writes);
         if let Some(why) = conflicts.find_map(|(volume, _)| self.conflict(table, volume, ids)) {
             return table.on_volumes_ready(clock::now(), &task, Err(Rejection::agent_fault(why)));
@@ -202,14 +217,19 @@ impl Volumes {
         for (volume, writes) in volumes {
             self.by_task.entry(task.clone()).or_default().push(volume.id.clone());
             let entry = self.update(volume);
+            let alive = Arc::default();
             steps.push(Prepare {
+                task: Arc::downgrade(&alive),
                 volume: entry.volume.clone(),
                 files: entry.files.clone(),
-                writer: writes.then_some(ids),
+                // The files of a shared volume are not given away while another task writes them.
+                writer: (writes && entry.writers().next().is_none()).then_some(ids),
                 // The last task may have cleaned it up.
                 measures: writes && entry.is_overfull(),
             });
-            entry.users.insert(task.clone(), User { writes, ids: Some(ids), since: None });
+            entry
+                .users
+                .insert(task.clone(), User { writes, ids: ids.own(), _alive: alive, since: None });
         }
         self.work.spawn(work::prepare(task, steps));
     }
@@ -224,7 +244,7 @@ impl Volumes {
             let (other, _) = writers.next()?;
             return Some(format!("volume {name} is not shared, and task {other} still writes it"));
         }
-        let (other, _) = writers.find(|(_, user)| user.ids.is_some_and(|it| it != ids))?;
+        let (other, _) = writers.find(|(_, user)| user.ids != ids.own())?;
         Some(format!("task {other} writes volume {name} as another user; run both as one user"))
     }
 
@@ -233,6 +253,7 @@ impl Volumes {
             let Some(entry) = self.entries.get_mut(&id) else { continue };
             if entry.users.remove(task).is_some_and(|user| user.writes) {
                 entry.written_at = Instant::now();
+                entry.is_trimmed = false;
             }
             if entry.volume.is_removed && entry.users.is_empty() {
                 self.work.spawn(entry.files.clone().delete(id));
@@ -282,14 +303,28 @@ impl Volumes {
             let Some(user) = entry.users.get_mut(task) else { continue };
             user.since = Some(Instant::now());
             let writes = user.writes;
-            if writes && entry.is_overfull() {
-                overfull = Some(entry.describe_overfull());
+            let is_measured = entry.measurement.is_some();
+            if writes {
+                overfull = overfull.or(self.why_unwritable(&id));
             }
-            if writes || entry.measurement.is_none() {
+            if writes || !is_measured {
                 self.measure_in(&id, SHORTEST_PAUSE);
             }
         }
         table.on_volumes_ready(clock::now(), task, Ok(overfull));
+    }
+
+    /// Why a task that starts to write the volume now may only delete files.
+    fn why_unwritable(&self, id: &VolumeId) -> Option<String> {
+        let entry = self.entries.get(id)?;
+        if entry.is_overfull() {
+            return Some(entry.describe_overfull());
+        }
+        let own = self.entries.values().filter(|it| it.volume.owner == entry.volume.owner);
+        let used: u64 = own.clone().filter_map(Entry::used).sum();
+        let sizes = own.clone().map(|it| it.volume.size).fold(OWNER_EXCESS, u64::saturating_add);
+        let mut overfull = own.filter(|it| used > sizes && it.is_overfull());
+        overfull.next().map(Entry::describe_overfull)
     }
 
     /// Keeps the measurement, unless a later one is known, and tells the master of a change.
@@ -302,6 +337,9 @@ impl Volumes {
         entry.measurement = Some(new);
         let used = entry.used().unwrap_or_default();
         entry.least_used = if entry.is_overfull() { entry.least_used.min(used) } else { u64::MAX };
+        if before > Some(used) {
+            entry.shrank_at = Some(new.began);
+        }
         if before != Some(used) {
             self.reports.push(VolumeReport::Measured(id.clone(), used));
         }
@@ -327,8 +365,32 @@ impl Volumes {
                 entry.least_used = used;
             }
         }
-        if entry.writers().next().is_some() || entry.written_at > began {
+        let is_written = entry.writers().next().is_some() || entry.written_at > began;
+        if is_written {
             self.measure_in(id, (took * 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+            self.end_needlessly_limited(table, id);
+        } else if entry.is_overfull() && !std::mem::replace(&mut entry.is_trimmed, true) {
+            entry.is_measuring = true;
+            self.work.spawn(entry.files.clone().free_unwritten(id.clone()));
+        }
+    }
+
+    /// Ends the writers that started unable to write files, once there is no reason for that any
+    /// more. The limit cannot be lifted from a process, and a service then starts afresh.
+    fn end_needlessly_limited(&self, table: &mut TaskTable, id: &VolumeId) {
+        let Some(entry) = self.entries.get(id) else { return };
+        let is_done = |id: &VolumeId| {
+            let shrank_at = self.entries.get(id).and_then(|it| it.shrank_at);
+            self.why_unwritable(id).is_none()
+                && shrank_at.is_none_or(|at| at.elapsed() > CLEAN_UP_PAUSE)
+        };
+        for (task, _) in entry.writers() {
+            if table.task(task.as_str()).is_some_and(|it| it.record.options.cannot_write_files)
+                && self.by_task.get(task).into_iter().flatten().all(is_done)
+            {
+                let why = format!("volume {} has room again; run it again", entry.volume.name);
+                table.request(Request::KillForDisk(KillForDisk { id: task.to_string(), why }));
+            }
         }
     }
 }

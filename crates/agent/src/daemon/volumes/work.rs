@@ -1,6 +1,6 @@
 //! The work on volumes' directories that must not block the agent's main loop.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use allot_model::{Outcome, Reason, TaskId, Volume, VolumeId};
 use tokio::sync::{Mutex, Semaphore};
@@ -62,6 +62,19 @@ impl Files {
         Done::Measured(id, blocking(move || self.dir.exists().then(|| measure(&self.dir))).await)
     }
 
+    /// Frees what an overfull volume has only reserved, and measures it again. It must have no
+    /// writer. One that comes meanwhile waits for its turn.
+    pub fn free_unwritten(self, id: VolumeId) -> impl Future<Output = Done> {
+        let turn = self.is_deleted.clone().try_lock_owned();
+        blocking(move || {
+            if turn.is_ok() {
+                self.dir.free_unwritten();
+            }
+            drop(turn);
+            Done::Measured(id, self.dir.exists().then(|| measure(&self.dir)))
+        })
+    }
+
     /// A failure is only logged. The master sends the record again with each launch.
     pub async fn store_record(self, volume: Volume) -> Done {
         let _turn = self.is_deleted.lock().await;
@@ -93,6 +106,8 @@ impl Files {
 
 /// What to do to one volume before a task starts.
 pub(super) struct Prepare {
+    /// Dead once the task has ended. Another task may then be writing the volume.
+    pub task: Weak<()>,
     pub volume: Volume,
     pub files: Files,
     /// The task's user, if the task may write.
@@ -102,7 +117,10 @@ pub(super) struct Prepare {
 
 impl Prepare {
     fn run(&self, is_deleted: bool) -> Result<Option<Measurement>, Rejection> {
-        let Self { volume, files: Files { dir, .. }, writer, measures } = self;
+        let Self { task, volume, files: Files { dir, .. }, writer, measures } = self;
+        if task.strong_count() == 0 {
+            return Ok(None);
+        }
         let name = &volume.name;
         let stored = if is_deleted || volume.is_removed {
             let why = format!("volume {name} has been removed");
@@ -122,6 +140,10 @@ impl Prepare {
         stored.and_then(|()| writer.map_or(Ok(()), |ids| dir.hand_over(ids))).map_err(|error| {
             Rejection::agent_fault(format!("cannot prepare volume {name}: {error}"))
         })?;
+        // With a writer's ids, no other task is writing.
+        if *measures && writer.is_some() {
+            dir.free_unwritten();
+        }
         Ok(measures.then(|| measure(dir)))
     }
 }

@@ -69,13 +69,51 @@ impl Cache {
             if free.saturating_sub(bytes) >= kept {
                 return Ok(());
             }
-            if !self.evict_one(SystemTime::now(), true) {
+            // Do not evict other tenants' images for one that cannot fit anyway.
+            let may_fit = (free + self.unused_bytes()).saturating_sub(bytes) >= kept;
+            if !may_fit || !self.evict_one(SystemTime::now(), true) {
                 let free = format_size_rounded(free);
-                let why =
-                    format!("it does not fit: the agent has {free} free, including its --disk-reserve");
+                let why = format!(
+                    "it does not fit: the agent has {free} free, including its --disk-reserve"
+                );
                 return Err(Fault::Disk.because(why));
             }
         }
+    }
+
+    /// The most that eviction could free.
+    fn unused_bytes(&self) -> u64 {
+        let index = self.index();
+        let is_used = |name| index.in_use.as_ref().is_none_or(|it| it.contains(name));
+        index.trees.iter().filter(|(name, _)| !is_used(*name)).map(|(_, it)| it.bytes).sum()
+    }
+
+    /// Refuses a further image while a principal's live tasks keep more than its share in the cache.
+    /// Those cannot be evicted, so they could otherwise fill the disk. `principal` is empty on a
+    /// cluster without credentials.
+    pub(in crate::image) fn check_share(&self, principal: &str) -> Result<(), Failure> {
+        let share = self.settings.cache_size.min(self.space().total / 2) / 2;
+        let index = self.index();
+        let is_used = |name: &&String| index.in_use.as_ref().is_some_and(|it| it.contains(*name));
+        let grants = index.grants.values().filter(|it| it.principal == principal);
+        let mut counted = HashSet::new();
+        let mut bytes = 0;
+        for top in grants.map(|it| &it.cached.tree).filter(is_used) {
+            let mut next = Some(top);
+            while let Some(entry) = next.filter(|&it| counted.insert(it)).map(|it| &index.trees[it])
+            {
+                bytes += entry.bytes;
+                next = entry.recipe.parent.as_ref();
+            }
+        }
+        if principal.is_empty() || bytes <= share {
+            return Ok(());
+        }
+        let [bytes, share] = [bytes, share].map(format_size_rounded);
+        Err(Fault::Disk.because(format!(
+            "the tasks of {principal} on this agent already use {bytes} of images, and one \
+             principal's share of the --image-cache-size is {share}"
+        )))
     }
 
     fn space(&self) -> Space {

@@ -25,7 +25,7 @@ fn add(cache: &Cache, image: &str) -> String {
         });
     }
     let record = GrantRecord {
-        principal: String::new(),
+        principal: "alice".into(),
         reference: image.into(),
         digest: image.into(),
         config: ImageConfig::default(),
@@ -78,4 +78,16 @@ fn a_restart_keeps_complete_trees_and_a_reboot_only_synced_ones() {
     let rebooted = open(dir.path(), "other boot", u64::MAX);
     sweep(&rebooted, Duration::ZERO);
     assert_eq!(kept(&rebooted), ("a".into(), 1));
+}
+
+#[test]
+fn a_principal_whose_tasks_hold_half_of_the_cache_gets_no_further_image() {
+    let dir = tempfile::tempdir().unwrap();
+    let cache = open(dir.path(), "boot", 70 * MIB);
+    let trees = ["ab", "ac", "d"].map(|image| add(&cache, image));
+    cache.set_in_use(trees[..2].iter().cloned().collect());
+    assert!(cache.check_share("alice").is_ok(), "the common layer counts once");
+    cache.set_in_use(trees.into());
+    assert!(cache.check_share("alice").unwrap_err().message.contains("40MiB of images"));
+    assert!(cache.check_share("bob").is_ok());
 }

@@ -261,9 +261,8 @@ fn write_secrets(
     containment: &Containment,
     user: Option<&Credentials>,
 ) -> io::Result<()> {
-    // An image that starts as root may become another of its users before it reads them.
-    let may_change_user = |root: &Root| root.uids.in_image == 0 && root.uids.range_start.is_some();
-    let mode = if containment.root.as_ref().is_some_and(may_change_user) { 0o444 } else { 0o400 };
+    let may_change_user = containment.root.as_ref().is_some_and(Root::may_change_user);
+    let mode = if may_change_user { 0o444 } else { 0o400 };
     fs::create_dir(dir)?;
     for secret in &containment.secret_files {
         let path = dir.join(&secret.name);

@@ -13,10 +13,10 @@ use crate::sandbox::fetch::{FetchResult, fetch_all};
 /// The `argv[0]` that makes this program run as the fetcher.
 pub(crate) const NAME: &str = "allot-fetch";
 
-/// Whether the fetcher gets this `NAME=VALUE` from the task's environment. Others, such as
+/// Whether the fetcher gets this variable from the task's environment. Others, such as
 /// `LD_PRELOAD`, are meant only for the command.
-pub(crate) fn keeps_variable(variable: &str) -> bool {
-    let name = variable.split('=').next().unwrap_or_default().to_ascii_uppercase();
+pub(crate) fn keeps_variable(name: &str) -> bool {
+    let name = name.to_ascii_uppercase();
     name.ends_with("_PROXY")
         || name.starts_with("SSL_CERT_")
         || matches!(&*name, "ALLOT_SANDBOX" | "ALLOT_HOST_SANDBOX" | "CURL_CA_BUNDLE" | "TZ")

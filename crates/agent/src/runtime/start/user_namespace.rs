@@ -44,6 +44,11 @@ impl IdMap {
 }
 
 impl Root {
+    /// Whether the task starts as the image's root, and so may become another of its users.
+    pub(crate) fn may_change_user(&self) -> bool {
+        self.uids.in_image == 0 && self.uids.range_start.is_some()
+    }
+
     pub(crate) fn host_ids(&self, uid: u32, gid: u32) -> (u32, u32) {
         (self.uids.host_id(uid), self.gids.host_id(gid))
     }

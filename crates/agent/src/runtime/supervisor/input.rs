@@ -24,7 +24,7 @@ pub(super) struct Input {
     pub writer_heard: Instant,
     /// Whether the writer has said that the rest will never come.
     pub is_abandoned: bool,
-    pub checked: Instant,
+    pub next_check: Instant,
 }
 
 impl Input {
@@ -35,7 +35,7 @@ impl Input {
             waiting: None,
             writer_heard: now,
             is_abandoned: false,
-            checked: now,
+            next_check: now + CHECK_INTERVAL,
         })
     }
 
@@ -45,11 +45,17 @@ impl Input {
         if self.writer.is_terminal || self.writer.fd.is_none() {
             return None;
         }
-        let next = self.checked + CHECK_INTERVAL;
+        let next = self.next_check;
         if self.is_abandoned {
             return Some(next);
         }
         Some(next.max(self.writer_heard.max(master_connected_since?) + WRITER_SILENCE))
+    }
+
+    /// Plans the next check. One that was slow, because the task has many threads, is repeated
+    /// rarely, since all tasks wait for the supervisor meanwhile.
+    pub fn checked(&mut self, began: Instant) {
+        self.next_check = began + CHECK_INTERVAL.max(began.elapsed() * 2000);
     }
 
     /// Whether the task has read all the input that there was, or is waiting for its first byte. A
@@ -92,6 +98,6 @@ mod tests {
         assert_eq!(input.check_at(None), None);
         assert_eq!(input.check_at(Some(reconnected)), Some(reconnected + WRITER_SILENCE));
         input.is_abandoned = true;
-        assert_eq!(input.check_at(None), Some(input.checked + CHECK_INTERVAL));
+        assert_eq!(input.check_at(None), Some(input.next_check));
     }
 }

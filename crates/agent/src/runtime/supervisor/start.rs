@@ -4,13 +4,13 @@ use std::ffi::CString;
 use std::fs::DirBuilder;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use nix::errno::Errno;
 
 use super::output::Output;
-use crate::formats::{Bind, Cause, End, Launch};
+use crate::formats::{Bind, Cause, End, Launch, Root};
 use crate::runtime::cgroups::{Group, JoinFiles};
 use crate::runtime::containment::Cells;
 use crate::runtime::fetcher::{self, FetchRequest};
@@ -51,11 +51,17 @@ pub(super) fn start(
     cells: &mut Cells,
 ) -> Result<Child, String> {
     let user = launch.user.as_ref();
+    // Other tasks never see the sandbox of a task in an image, but its own other users must.
+    let mode = if image_of(launch).is_some_and(Root::may_change_user) { 0o755 } else { 0o700 };
     // This must come first, because recovery assumes that a task without a sandbox never started.
     // It also fails if the id has been used before.
     DirBuilder::new()
         .mode(0o700)
         .create(sandbox)
+        .and_then(|()| match mode {
+            0o700 => Ok(()),
+            _ => std::fs::set_permissions(sandbox, PermissionsExt::from_mode(mode)),
+        })
         .and_then(|()| match user {
             Some(user) => std::os::unix::fs::chown(sandbox, Some(user.uid), Some(user.gid)),
             None => Ok(()),
@@ -75,6 +81,10 @@ pub(super) fn start(
     let join_files = join_files.map_err(|error| error.to_string())?;
     spawn(launch, sandbox, &join_files, namespaces, inherited)
         .map_err(|error| format!("cannot start a process: {error}"))
+}
+
+fn image_of(launch: &Launch) -> Option<&Root> {
+    launch.containment.as_ref()?.root.as_ref()
 }
 
 fn spawn(
@@ -106,7 +116,11 @@ fn spawn(
     };
     program.set_stdin(launch, stdin_reader.as_ref().map(AsFd::as_fd));
     if let Some(request) = &fetch_request {
-        let is_kept = |variable: &&CString| variable.to_str().is_ok_and(fetcher::keeps_variable);
+        let of_image = image_of(launch).map_or(&[][..], |root| &root.variables);
+        let is_kept = |variable: &&CString| {
+            let name = variable.to_str().unwrap_or_default().split('=').next().unwrap_or_default();
+            fetcher::keeps_variable(name) && of_image.iter().all(|it| it != name)
+        };
         program.fetcher = Some(Fetcher {
             request: request.0.as_fd(),
             program: [c"/proc/self/exe".into()],

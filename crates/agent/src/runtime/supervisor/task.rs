@@ -240,12 +240,12 @@ impl Task {
     /// processes is slow, so it is made only if the task's output is still held open, or one of the
     /// supervisor's `orphans` is the task's.
     fn escaped(&self, dir: &DataDir, orphans: &[i32]) -> Vec<Handle> {
-        let is_own = |task: &str| task == self.end.id;
-        let has_orphan = || escaped::find(dir, orphans.iter().copied(), is_own).next().is_some();
+        let among = |pids: &[i32]| escaped::of_task(dir, pids, &self.end.id, self.options);
+        let has_orphan = || !orphans.is_empty() && !among(orphans).is_empty();
         if self.group.is_some() || !(self.outputs.iter().any(Output::has_writers) || has_orphan()) {
             return Vec::new();
         }
-        escaped::find(dir, procfs::pids(), is_own).collect()
+        among(&Vec::from_iter(procfs::pids()))
     }
 
     fn signal(&self, signal: Signal) {

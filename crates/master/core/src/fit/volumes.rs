@@ -53,6 +53,7 @@ pub(crate) fn volume_disk_left(
         return None;
     }
     let half = agent.info.resources.amounts().disk_bytes() / 2;
-    let own = agent.volumes.values().filter(|it| it.owner == *owner);
-    Some(own.fold(half, |left, it| left.saturating_sub(it.size)))
+    let own = agent.volumes.iter().filter(|(_, it)| it.owner == *owner);
+    let sizes = own.map(|(id, it)| it.size.max(state.volumes().rows[id].used.unwrap_or(0)));
+    Some(sizes.fold(half, u64::saturating_sub))
 }

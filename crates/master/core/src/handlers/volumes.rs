@@ -43,6 +43,11 @@ pub(super) fn change_volume(state: &mut State, command: VolumeCommand) -> Result
         }
         (VolumeAction::Resize(size), Some(volume)) => {
             Volume::check_size(size)?;
+            let used = state.volumes().rows[&volume.id].used.unwrap_or(0);
+            if size < volume.size.min(used) {
+                let used = format_size_rounded(used);
+                return conflict(format!("volume {name} holds {used}; delete files from it first"));
+            }
             if let Some(agent) = state.agent_of(&volume).filter(|_| size > volume.size) {
                 make_room(state, agent, &volume, size - volume.size)?;
             }

@@ -98,9 +98,11 @@ impl Tasks {
         let since = self.master_connected_since;
         let is_due =
             task.input.as_ref().and_then(|it| it.check_at(since)).is_some_and(|at| at <= now);
-        let Some(input) = task.input.as_mut().filter(|_| is_due) else { return };
-        input.checked = now;
-        if task.input.as_ref().is_some_and(|it| it.is_needed_by(|| task.processes())) {
+        let Some(input) = task.input.as_ref().filter(|_| is_due) else { return };
+        let began = Instant::now();
+        let is_needed = input.is_needed_by(|| task.processes());
+        task.input.iter_mut().for_each(|input| input.checked(began));
+        if is_needed {
             self.terminate(key, Cause::InputLost);
         }
     }

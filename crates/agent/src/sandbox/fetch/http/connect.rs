@@ -13,7 +13,7 @@ use super::url::{Endpoint, Login, Scheme, Url};
 
 /// The timeout for connecting, and for each read and write.
 const IO_TIMEOUT: Duration = Duration::from_secs(60);
-/// The shorter timeout for connecting while the host has further addresses to try.
+/// The shorter timeout for connecting while there are further addresses or servers to try.
 const FALLBACK_TIMEOUT: Duration = Duration::from_secs(5);
 /// The limit on a response's status line and headers.
 pub(super) const HEAD_BYTES: usize = 300 << 10;
@@ -32,9 +32,10 @@ pub(super) fn open(
     url: &Url,
     proxy: Option<&Proxy>,
     authorities: &[CertificateDer<'static>],
+    has_fallback: bool,
 ) -> io::Result<Box<dyn Stream>> {
     let stream = match proxy {
-        None => dial(&url.endpoint)?,
+        None => dial(&url.endpoint, has_fallback)?,
         Some(proxy) => through(proxy, url, authorities)
             .map_err(|error| io::Error::other(format!("the proxy {}: {error}", proxy.endpoint)))?,
     };
@@ -49,7 +50,7 @@ fn through(
     url: &Url,
     authorities: &[CertificateDer<'static>],
 ) -> io::Result<Box<dyn Stream>> {
-    let mut stream = dial(&proxy.endpoint)?;
+    let mut stream = dial(&proxy.endpoint, false)?;
     if proxy.protocol == Protocol::Https {
         stream = tls::secure(stream, &proxy.endpoint.host, authorities)?;
     }
@@ -79,11 +80,12 @@ fn resolve(Endpoint { host, port }: &Endpoint) -> io::Result<Vec<SocketAddr>> {
     found.map(Vec::from_iter).map_err(|it| io::Error::other(format!("cannot find {host}: {it}")))
 }
 
-fn dial(endpoint: &Endpoint) -> io::Result<Box<dyn Stream>> {
+fn dial(endpoint: &Endpoint, has_fallback: bool) -> io::Result<Box<dyn Stream>> {
     let addresses = resolve(endpoint)?;
     let mut first_error = None;
     for (index, address) in addresses.iter().enumerate() {
-        let limit = if index + 1 < addresses.len() { FALLBACK_TIMEOUT } else { IO_TIMEOUT };
+        let is_last = index + 1 == addresses.len() && !has_fallback;
+        let limit = if is_last { IO_TIMEOUT } else { FALLBACK_TIMEOUT };
         match TcpStream::connect_timeout(address, limit) {
             Ok(stream) => {
                 stream.set_read_timeout(Some(IO_TIMEOUT))?;
@@ -95,7 +97,7 @@ fn dial(endpoint: &Endpoint) -> io::Result<Box<dyn Stream>> {
         }
     }
     let error = first_error.unwrap_or_else(|| ErrorKind::AddrNotAvailable.into());
-    Err(io::Error::other(format!("cannot connect to {endpoint}: {error}")))
+    Err(io::Error::new(ErrorKind::NotConnected, format!("cannot connect to {endpoint}: {error}")))
 }
 
 /// Turns a socket's timeout into `TimedOut`. TLS would retry on the original `WouldBlock`.

@@ -41,7 +41,7 @@ impl Response {
 }
 
 pub(super) fn send(url: &Url, proxy: Option<&Proxy>, request: &Request) -> io::Result<Response> {
-    let mut stream = connect::open(url, proxy, request.authorities)?;
+    let mut stream = connect::open(url, proxy, request.authorities, request.has_fallback)?;
     let forwarder = proxy.filter(|proxy| connect::is_forwarded(url, proxy));
     let mut call = send_head(&mut *stream, url, forwarder, request)?;
     let mut input = Input { stream, bytes: Vec::new(), taken: 0 };

@@ -31,6 +31,8 @@ pub(crate) struct Request<'a> {
     pub authorities: &'a [CertificateDer<'static>],
     /// Whether the agent itself asks. Like Docker, it uses no proxy for loopback.
     pub is_for_agent: bool,
+    /// Whether another server can be asked instead, so that connecting should give up early.
+    pub has_fallback: bool,
 }
 
 impl Default for Request<'_> {
@@ -42,6 +44,7 @@ impl Default for Request<'_> {
             offset: 0,
             authorities: &[],
             is_for_agent: false,
+            has_fallback: false,
         }
     }
 }

@@ -237,8 +237,10 @@ impl State {
             self.delete_volume(id);
         }
         self.log_volume(&record, "removed", "is removed from");
-        if record.group.is_some() {
-            self.review_all_volume_demands();
+        let group = record.group.and_then(|it| self.volumes.groups.get(&(record.owner, it)));
+        for demand in group.map(|it| it.demands.clone()).into_iter().flatten() {
+            self.recount_placed(demand);
+            self.retry_demand(demand);
         }
     }
 
@@ -248,8 +250,11 @@ impl State {
         let Some(row) = self.volumes.rows.get_mut(id).filter(|_| is_here) else { return };
         match report {
             VolumeReport::Measured(_, bytes) => {
-                row.used = Some(bytes);
                 row.is_missing = false;
+                // Its excess has counted against its owner's part of the disk.
+                if row.used.replace(bytes) > Some(bytes.max(row.record.size)) {
+                    self.agent_freed(agent);
+                }
             }
             VolumeReport::Deleted(id) if row.record.is_removed => drop(self.delete_volume(&id)),
             VolumeReport::Deleted(_) => {}
@@ -287,7 +292,10 @@ impl State {
                 let entry = (agent, task.clone());
                 _ = if added { tasks.insert(entry) } else { tasks.remove(&entry) };
             });
-            self.review_users_of(key);
+            // Only the writer of a volume that is not shared keeps other tasks waiting.
+            if *writes && self.volumes.named(&key.0, &key.1).is_none_or(|it| !it.shared) {
+                self.review_users_of(key);
+            }
         }
     }
 

@@ -163,9 +163,16 @@ impl State {
         let demand = &self.demands.rows[key];
         let Some(needs) = &demand.volumes else { return };
         let names = demand.spec.volumes.iter().map(|it| (needs.owner.clone(), it.name.clone()));
+        // Offers mean nothing for a shared volume that is placed.
+        let names = names.filter(|(owner, name)| {
+            self.volumes.named(owner, name).is_none_or(|it| !it.shared || it.placement.is_none())
+        });
         let users = names.filter_map(|name| self.volumes.users.get(&name));
         let group = needs.counted.as_ref().and_then(|(group, _)| self.volumes.groups.get(group));
-        let concerned: Vec<_> = users.chain(group).flat_map(|it| &it.demands).copied().collect();
+        let edge = if added { 0 } else { slots };
+        let may_change = |it: &&super::Users| it.slots == edge || it.writing_slots == edge;
+        let concerned = users.chain(group).filter(may_change).flat_map(|it| &it.demands);
+        let concerned: std::collections::BTreeSet<_> = concerned.copied().collect();
         let count = |count: &mut u64| *count = if added { *count + slots } else { *count - slots };
         self.change_users_of(key, |users, writes| {
             count(&mut users.slots);
