@@ -248,9 +248,11 @@ fn a_flag_wins_over_a_variable_and_a_variable_over_the_file() {
 fn the_example_files_are_valid_with_every_line_in_use() {
     let site = Site::new();
     let deploy = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy");
+    site.run("allot", ["init", "init", "--masters", "localhost:5050"]).success();
     for (program, name) in [("allot-master", "master.toml"), ("allot-agent", "agent.toml")] {
         let example = fs::read_to_string(deploy.join(name)).unwrap();
         let uncommented = example.replace("\n# ", "\n## ").replace("\n#", "\n");
+        let uncommented = uncommented.replace("/etc/allot/registry-ca.pem", "init/ca.pem");
         for text in [&example, &uncommented] {
             fs::write(site.scratch().join(name), text).unwrap();
             site.run(program, ["--config", name, "--check"]).success();

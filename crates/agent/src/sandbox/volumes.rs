@@ -31,7 +31,7 @@ const VOLUMES: &str = "volumes";
 
 /// The host's user ids and group ids that a task's files can have.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Ids {
+pub(crate) struct Ids {
     pub uids: IdMap,
     pub gids: IdMap,
 }

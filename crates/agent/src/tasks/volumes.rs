@@ -1,15 +1,18 @@
 //! Holds back the launch of a task with volumes, until the daemon says that they are ready.
 
-use allot_model::{Outcome, TaskId, TaskState, TaskStatus, Time, Volume};
+use allot_model::{Outcome, Reason, TaskId, TaskState, TaskStatus, Time, Volume};
 
 use super::orders::Rejection;
 use super::{SupervisorState, Task, TaskTable};
-use crate::sandbox::volumes::Ids;
+use crate::formats::{Credentials, Root};
 
 /// The volumes that a task waits for. The daemon answers with [`TaskTable::on_volumes_ready`].
 pub struct VolumeRequest {
     pub task: TaskId,
-    pub ids: Ids,
+    /// `None` for the agent's own.
+    pub user: Option<Credentials>,
+    /// The task's image.
+    pub root: Option<Root>,
     /// Each with whether the task may write it.
     pub volumes: Vec<(Volume, bool)>,
 }
@@ -23,6 +26,7 @@ impl Task {
                 format!("it can write no files, because {why}")
             }
             TaskState::Ended(Outcome::Failed) => {
+                status.reason = Some(Reason::DiskLimit);
                 format!("{}; it could write no files, because {why}", status.message)
             }
             _ => return,
@@ -38,10 +42,15 @@ impl TaskTable {
             && let Some(task) = self.tasks.get_mut(id)
             && let Some(launch) = &task.pending_launch
         {
-            let root = launch.containment.as_ref().and_then(|it| it.root.as_ref());
-            let ids = Ids::of(launch.user.as_ref(), root);
+            let root = launch.containment.as_ref().and_then(|it| it.root.clone());
+            let user = launch.user.clone();
             task.awaits_volumes = true;
-            self.effects.volume_requests.push(VolumeRequest { task: id.clone(), ids, volumes });
+            self.effects.volume_requests.push(VolumeRequest {
+                task: id.clone(),
+                user,
+                root,
+                volumes,
+            });
         }
     }
 

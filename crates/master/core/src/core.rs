@@ -8,7 +8,7 @@ use allot_model::scheduler::Finding;
 use allot_model::{AgentId, ClusterId, Epoch, Grant, Refusal, TaskId, Time};
 
 use crate::allocator::Allocator;
-use crate::io::{Effects, Input};
+use crate::io::{Effects, Input, SessionId};
 use crate::reads::Cluster;
 use crate::revocation::{self, Revoker};
 use crate::settings::Settings;
@@ -172,7 +172,7 @@ impl Core {
         &self,
         grant: Option<&Grant>,
         id: &TaskId,
-    ) -> Result<Option<crate::SessionId>, Refusal> {
+    ) -> Result<Option<SessionId>, Refusal> {
         let is_live = handlers::check_entry(&self.cluster.state, grant, id)?;
         is_live.then(|| self.cluster.session_of_task(id)).transpose()
     }

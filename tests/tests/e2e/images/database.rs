@@ -116,8 +116,8 @@ fn redis_keeps_its_data_and_its_password_and_a_web_service_finds_it() {
     assert_eq!(window.close(), Some(7));
 
     for (command, refusal) in [
-        ("exec redis 0 -- sh", "alice"),
-        ("run --volume data:/data -- true", "no volume named data"),
+        ("exec redis 0 -- sh", "does not belong to bob"),
+        ("run --volume data:/data -- true", "there is no volume data"),
         (&format!("run --image {image}"), "login"),
     ] {
         let refused = cluster.allot(&bob, command).failure();

@@ -260,6 +260,8 @@ impl Images {
         match result {
             Ok(cached) => {
                 info!("image {reference} is in the cache, as {}", cached.digest);
+                // The master should know before it places the next task.
+                self.next_report = Instant::now();
                 self.tags.retain(|_, (_, at)| at.elapsed() < TAG_REMEMBERED_FOR);
                 self.tags.insert(key, (cached.digest.clone(), Instant::now()));
                 self.release(waited, || Ok(Some(cached.clone())));

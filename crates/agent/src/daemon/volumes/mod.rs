@@ -208,7 +208,8 @@ impl Volumes {
 
     /// Starts to get a task's volumes ready. The table holds its launch until then.
     pub fn prepare(&mut self, table: &mut TaskTable, request: VolumeRequest) {
-        let VolumeRequest { task, ids, volumes } = request;
+        let VolumeRequest { task, user, root, volumes } = request;
+        let ids = Ids::of(user.as_ref(), root.as_ref());
         let mut conflicts = volumes.iter().filter(|(_, writes)| *writes);
         if let Some(why) = conflicts.find_map(|(volume, _)| self.conflict(table, volume, ids)) {
             return table.on_volumes_ready(clock::now(), &task, Err(Rejection::agent_fault(why)));
