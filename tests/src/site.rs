@@ -199,6 +199,10 @@ impl Drop for Site {
             kill_all(self.task_processes());
             self.processes().is_empty().then_some(())
         });
+        // A server that has overwritten its environment is known only by its parent.
+        let children = |pid: u32| proc_file(pid, &format!("task/{pid}/children"));
+        let children = Vec::from_iter(self.processes().into_iter().map(children)).join(" ");
+        kill_all(children.split_whitespace().filter_map(|pid| pid.parse().ok()).collect());
         poll(SUPERVISOR_EXIT, || kill_all(self.processes()));
 
         let logs = self.logs();

@@ -1,4 +1,4 @@
-//! Measures, hands over and removes directory trees that tasks have created, however deep they are.
+//! Measures, copies, hands over and removes directory trees that tasks have created, however deep they are.
 //!
 //! Every step is relative to an open directory and follows no link. So paths cannot become too
 //! long, and a task that renames things meanwhile cannot redirect the walk.
@@ -124,6 +124,48 @@ pub(crate) fn change_owner_of_tree(
             std::os::unix::fs::lchown(path, Some(uid), Some(gid))?;
         }
         Ok(())
+    })
+}
+
+/// Copies directories, files and links durably, with their modes and the owners that `owner` gives.
+/// It fails with `FileTooLarge` beyond `size` bytes. Nothing may be writing either tree.
+pub(crate) fn copy_tree(
+    from: &Path,
+    to: &Path,
+    size: u64,
+    owner: impl Fn(u32, u32) -> (u32, u32),
+) -> io::Result<()> {
+    let mut bytes = 0;
+    let mut directories = Vec::new();
+    let mut unseen = vec![(from.to_owned(), to.to_owned())];
+    while let Some((from, to)) = unseen.pop() {
+        let found = fs::symlink_metadata(&from)?;
+        bytes += found.len().next_multiple_of(4096);
+        if bytes > size {
+            let why = "the image's files at its path exceed its size; use `allot volume resize`";
+            return Err(io::Error::new(ErrorKind::FileTooLarge, why));
+        }
+        if found.is_dir() {
+            fs::create_dir(&to)?;
+            for entry in fs::read_dir(&from)? {
+                let name = entry?.file_name();
+                unseen.push((from.join(&name), to.join(name)));
+            }
+            directories.push((to.clone(), found.permissions()));
+        } else if found.is_symlink() {
+            std::os::unix::fs::symlink(fs::read_link(from)?, &to)?;
+        } else if found.is_file() {
+            fs::copy(from, &to)?;
+            File::open(&to)?.sync_all()?;
+        } else {
+            continue;
+        }
+        let (uid, gid) = owner(found.uid(), found.gid());
+        std::os::unix::fs::lchown(to, Some(uid), Some(gid))?;
+    }
+    directories.into_iter().try_for_each(|(path, permissions)| {
+        fs::set_permissions(&path, permissions)?;
+        File::open(path)?.sync_all()
     })
 }
 

@@ -11,20 +11,23 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use allot_model::{Volume, VolumeId};
 use allot_proto::v1;
 use nix::unistd::{getegid, geteuid};
 use prost::Message;
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use tracing::warn;
 
 use crate::Error;
 use crate::formats::{Credentials, IdMap, Root};
+use crate::host::procfs::fd_path;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::tree::{
-    change_owner_of_tree, free_unwritten_in_tree, remove_tree, size_of_tree, unless_absent,
+    change_owner_of_tree, copy_tree, free_unwritten_in_tree, remove_tree, size_of_tree,
+    unless_absent,
 };
 
 const VOLUMES: &str = "volumes";
@@ -162,6 +165,28 @@ impl VolumeDir {
             return Ok(());
         }
         replace(&self.0, "record", &record)
+    }
+
+    /// As in Docker, a new volume starts with what its first writer's image has at its path.
+    pub fn seed(&self, tree: &Path, path: &str, ids: Ids, size: u64) -> io::Result<()> {
+        if self.0.join("writer").exists() || fs::read_dir(self.data())?.next().is_some() {
+            return Ok(());
+        }
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let found = openat2(File::open(tree)?, path, flags, Mode::empty(), ResolveFlags::IN_ROOT);
+        let Ok(found) = found else { return Ok(()) };
+        let source = fs::read_link(fd_path(&found))?;
+        let draft = self.0.join("seed");
+        unless_absent(remove_tree(&draft))?;
+        let owner = |uid, gid| (ids.uids.host_id(uid), ids.gids.host_id(gid));
+        let copied = copy_tree(&source, &draft, size, owner).and_then(|()| {
+            // The task must be able to write its volume, even if only root may in the image.
+            if fs::metadata(&source)?.uid() == 0 {
+                std::os::unix::fs::chown(&draft, Some(ids.own().0), Some(ids.own().1))?;
+            }
+            fs::rename(&draft, self.data())
+        });
+        copied.inspect_err(|_| _ = remove_tree(&draft))
     }
 
     /// If the last writer was another user, gives its files to this one. No other task may be

@@ -48,7 +48,7 @@ mod volumes;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allot_model::{Enforcement, TaskId, TaskState, TaskStatus};
+use allot_model::{Enforcement, Reason, TaskId, TaskState, TaskStatus};
 
 use self::commit::Commits;
 use self::executors::Executors;
@@ -154,6 +154,8 @@ struct Task {
     awaits_volumes: bool,
     /// Why it can write no files, if it cannot.
     overfull_volume: Option<String>,
+    /// Whether it is an image's root, and cannot become another of the image's users.
+    is_lone_root: bool,
     /// Whether the grace period differs from the one that the supervisor got with the launch.
     grace_changed: bool,
     health: HealthProgress,
@@ -232,6 +234,11 @@ impl TaskTable {
         task.sent_launch = None;
         task.add_health(&mut status);
         task.add_overfull_volume(&mut status);
+        if task.is_lone_root && status.reason == Some(Reason::Exited) && status.exit_code != Some(0)
+        {
+            status.message += "; this agent is not root, so if the image changes its user, name \
+                               that user with --image-user";
+        }
         let record = &mut task.record;
         record.started |= status.state == TaskState::Running;
         record.ended |= status.state.is_ended();

@@ -131,6 +131,9 @@ impl TaskTable {
                     user_name: launch.user_name.clone(),
                     cwd: launch.cwd.clone(),
                 }));
+                let root = launch.containment.as_ref().and_then(|it| it.root.as_ref());
+                task.is_lone_root =
+                    root.is_some_and(|it| it.uids.in_image == 0 && it.uids.range_start.is_none());
                 task.pending_launch = Some(Box::new(launch));
                 self.commits.launch_waits = true;
             }

@@ -4,7 +4,7 @@ use allot_model::{Outcome, Reason, TaskId, TaskState, TaskStatus, Time, Volume};
 
 use super::orders::Rejection;
 use super::{SupervisorState, Task, TaskTable};
-use crate::formats::{Credentials, Root};
+use crate::formats::{Bind, Credentials, Root};
 
 /// The volumes that a task waits for. The daemon answers with [`TaskTable::on_volumes_ready`].
 pub struct VolumeRequest {
@@ -13,6 +13,8 @@ pub struct VolumeRequest {
     pub user: Option<Credentials>,
     /// The task's image.
     pub root: Option<Root>,
+    /// What the task mounts, and where.
+    pub binds: Vec<Bind>,
     /// Each with whether the task may write it.
     pub volumes: Vec<(Volume, bool)>,
 }
@@ -43,12 +45,14 @@ impl TaskTable {
             && let Some(launch) = &task.pending_launch
         {
             let root = launch.containment.as_ref().and_then(|it| it.root.clone());
+            let binds = launch.containment.iter().flat_map(|it| it.binds.clone()).collect();
             let user = launch.user.clone();
             task.awaits_volumes = true;
             self.effects.volume_requests.push(VolumeRequest {
                 task: id.clone(),
                 user,
                 root,
+                binds,
                 volumes,
             });
         }

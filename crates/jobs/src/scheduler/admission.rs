@@ -104,7 +104,9 @@ pub(super) fn check_rights(grant: Option<&Grant>, spec: &Spec) -> Result<(), Ref
     }
     match &spec.task.command.user {
         Some(user) if !grant.task_users.contains(user) => {
-            deny("user", format!("may not run tasks as {user:?}"))
+            let hint =
+                spec.task.image.as_ref().map(|_| "; for a user of the image, use image_user");
+            deny("user", format!("may not run tasks as {user:?}{}", hint.unwrap_or_default()))
         }
         _ => Ok(()),
     }

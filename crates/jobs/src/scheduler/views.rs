@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use allot_sdk::api::job_instance::State as InstanceState;
 use allot_sdk::api::{self, JobKind, JobState};
-use allot_sdk::{Indices, Refusal, RefusalKind, TaskId, TaskTemplate, Time};
+use allot_sdk::{Indices, MountSource, Refusal, RefusalKind, TaskId, TaskTemplate, Time};
 
 use super::job::{Job, LiveTask, Phase};
 use super::run::{Run, UNKNOWN_REVISION};
@@ -197,6 +197,22 @@ impl Job {
         }
         if waiting != 0 {
             summary += &format!(", {waiting} waiting to start");
+        }
+        let stays = self.tasks.values().find(|it| it.drain.is_some() && !it.is_stopping);
+        if let Some((task, placement)) = stays.and_then(|it| Some((it, it.placement.as_ref()?))) {
+            let mounts = self.spec().instance_mounts(task.index);
+            let mut mounts = self.spec().task.mounts.iter().cloned().chain(mounts);
+            let volume = mounts.find_map(|it| match it.source {
+                MountSource::Volume(name) => Some(name),
+                _ => None,
+            });
+            if let Some(volume) = volume {
+                summary += &format!(
+                    "; instance {} cannot be replaced, because volume {volume} pins it to {}, \
+                     which is being drained",
+                    task.index, placement.hostname
+                );
+            }
         }
         (state, summary)
     }

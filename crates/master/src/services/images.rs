@@ -44,7 +44,10 @@ fn task_user(caller: &Caller, wanted: Option<String>) -> Result<Option<String>, 
     let Some(grant) = caller.grant() else { return Ok(wanted) };
     match wanted {
         Some(user) if grant.kind != TokenKind::Admin && !grant.task_users.contains(&user) => {
-            let why = format!("the token of {} may not run tasks as {user:?}", grant.principal);
+            let why = format!(
+                "the token of {} may not run tasks as {user:?}; for a user of the image, use --image-user",
+                grant.principal
+            );
             Err(status_of(Refusal::new(RefusalKind::Denied, why).about(Some("user"))))
         }
         wanted => Ok(wanted.or(grant.task_users.first().cloned())),

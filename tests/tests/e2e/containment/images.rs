@@ -206,3 +206,20 @@ fn the_images_other_users_can_read_the_files_that_were_sent() {
     let run = ["run", "--image", &image, "--file", "app.conf", "--"];
     assert_eq!(cluster.allot(run.into_iter().chain(command.split(' '))).success().stdout, "sent");
 }
+
+#[test]
+#[ignore = "needs root, user namespaces and overlayfs"]
+fn a_new_volume_starts_with_the_images_files_and_keeps_what_happens_to_them() {
+    let registry = Registry::start();
+    let layer = Layer::new().file("home/app/rc", "rc\n").file("big/file", vec![1; 2 << 20]);
+    let image = registry.push("app:1", &base().layer(layer));
+    let cluster = allot_tests::Cluster::start();
+    cluster.allot(["volume", "create", "v", "--size", "1MiB"]).success();
+    let run = |mount: &str, script: &str| {
+        cluster.allot(["run", "--image", &image, "--volume", mount, "--", "sh", "-ec", script])
+    };
+    assert!(run("v:/big", ":").failure().stderr.contains("exceed its size"));
+    let script = "cd /home/app; stat -c '%u %a' .; cat rc; echo changed >rc";
+    assert_eq!(run("v:/home/app", script).success().stdout, "70 700\nrc\n");
+    assert_eq!(run("v:/home/app", script).success().stdout, "70 700\nchanged\n");
+}

@@ -133,4 +133,10 @@ fn redis_keeps_its_data_and_its_password_and_a_web_service_finds_it() {
         assert_nowhere_in(place, PASSWORD);
         assert_nowhere_in(place, "ci:secret");
     }
+
+    cluster.admin("agent drain agent-0 --no-wait").success();
+    wait_until("it says why it stays", || {
+        cluster.allot(&alice, "explain redis").stdout.contains("volume data pins it to agent-0")
+    });
+    cluster.allot(&alice, "job remove redis --wait").success();
 }

@@ -208,7 +208,7 @@ impl Volumes {
 
     /// Starts to get a task's volumes ready. The table holds its launch until then.
     pub fn prepare(&mut self, table: &mut TaskTable, request: VolumeRequest) {
-        let VolumeRequest { task, user, root, volumes } = request;
+        let VolumeRequest { task, user, root, binds, volumes } = request;
         let ids = Ids::of(user.as_ref(), root.as_ref());
         let mut conflicts = volumes.iter().filter(|(_, writes)| *writes);
         if let Some(why) = conflicts.find_map(|(volume, _)| self.conflict(table, volume, ids)) {
@@ -217,10 +217,16 @@ impl Volumes {
         let mut steps = Vec::new();
         for (volume, writes) in volumes {
             self.by_task.entry(task.clone()).or_default().push(volume.id.clone());
+            let source = volumes::data_path(&volume.id);
+            let bind = binds.iter().find(|it| it.source == source && it.target.starts_with('/'));
+            let seed = root.as_ref().zip(bind);
+            let seed =
+                seed.map(|(root, bind)| (self.dir.root().join(&root.tree), bind.target.clone()));
             let entry = self.update(volume);
             let alive = Arc::default();
             steps.push(Prepare {
                 task: Arc::downgrade(&alive),
+                seed,
                 volume: entry.volume.clone(),
                 files: entry.files.clone(),
                 // The files of a shared volume are not given away while another task writes them.

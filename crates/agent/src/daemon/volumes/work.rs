@@ -1,5 +1,7 @@
 //! The work on volumes' directories that must not block the agent's main loop.
 
+use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use allot_model::{Outcome, Reason, TaskId, Volume, VolumeId};
@@ -108,6 +110,8 @@ impl Files {
 pub(super) struct Prepare {
     /// Dead once the task has ended. Another task may then be writing the volume.
     pub task: Weak<()>,
+    /// The files of the task's image, and the volume's path in it.
+    pub seed: Option<(PathBuf, String)>,
     pub volume: Volume,
     pub files: Files,
     /// The task's user, if the task may write.
@@ -117,7 +121,7 @@ pub(super) struct Prepare {
 
 impl Prepare {
     fn run(&self, is_deleted: bool) -> Result<Option<Measurement>, Rejection> {
-        let Self { task, volume, files: Files { dir, .. }, writer, measures } = self;
+        let Self { task, seed, volume, files: Files { dir, .. }, writer, measures } = self;
         if task.strong_count() == 0 {
             return Ok(None);
         }
@@ -137,8 +141,16 @@ impl Prepare {
         } else {
             dir.make(volume)
         };
-        stored.and_then(|()| writer.map_or(Ok(()), |ids| dir.hand_over(ids))).map_err(|error| {
-            Rejection::agent_fault(format!("cannot prepare volume {name}: {error}"))
+        let hand_over = |ids| {
+            seed.as_ref().map_or(Ok(()), |(tree, path)| dir.seed(tree, path, ids, volume.size))?;
+            dir.hand_over(ids)
+        };
+        stored.and_then(|()| writer.map_or(Ok(()), hand_over)).map_err(|error| {
+            let why = format!("cannot prepare volume {name}: {error}");
+            match error.kind() {
+                ErrorKind::FileTooLarge => Rejection::new(Outcome::Failed, Reason::DiskLimit, why),
+                _ => Rejection::agent_fault(why),
+            }
         })?;
         // With a writer's ids, no other task is writing.
         if *measures && writer.is_some() {

@@ -100,7 +100,7 @@ fn a_bad_layer_is_the_images_fault() {
         ("l->l l/a=1", "loop"),
         ("a=1 a/b=1", "not a directory"),
         (&deep, "directories deep"),
-        (&"a=1 ".repeat(600).trim_end(), "--max-image-size"),
+        ("a=1 ".repeat(600).trim_end(), "--max-image-size"),
     ] {
         let failure = build(&tempfile::tempdir().unwrap(), &[layer], 1 << 20).unwrap_err();
         assert!(failure.message.contains(cause), "{layer}: {failure}");

@@ -224,6 +224,12 @@ fn cause(kind: CauseKind, agents: u64, shortfall: Option<(ResourceName, u64)>) -
             "executor overhead leaves too little",
             "use fewer, larger tasks, or lower --executor-overhead",
         ),
+        CauseKind::TooSmall if shortfall.as_ref().is_some_and(|it| it.0 == ResourceName::Ports) => {
+            (
+                "the agent does not offer these ports, or so many",
+                "ask for a number of ports, or add the named ones to the agent's --resources",
+            )
+        }
         CauseKind::TooSmall => ("the agent is too small", "ask for less, or add a larger agent"),
         CauseKind::Reserved => {
             ("the rest is reserved for another role", "run in that role, or unreserve")

@@ -44,7 +44,7 @@ impl Cluster {
         for (&agent, pulls) in &state.agents().images.pulls {
             let is_waiting = |id: &&TaskId| {
                 id.as_str().starts_with(prefix)
-                    && state.tasks().get(*id).is_some_and(|task| {
+                    && state.tasks().get(id).is_some_and(|task| {
                         task.framework == Some(framework)
                             && task.agent == Some(agent)
                             && task.state() == TaskState::Staging

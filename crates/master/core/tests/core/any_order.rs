@@ -129,7 +129,8 @@ impl Peers {
                 task.kind = TaskKind::Executor;
             } else if self.volumes.is_some() {
                 // Now and then, not the volumes that the demand has named.
-                let key = key.as_str().parse::<usize>().unwrap() + usize::from(first_id % 7 == 0);
+                let key = key.as_str().parse::<usize>().unwrap()
+                    + usize::from(first_id.is_multiple_of(7));
                 task.mounts = mounts(&Volumes::uses(key));
             }
             Launch { task, demand: Some(key.clone()) }
