@@ -8,6 +8,7 @@ const API: &[&str] = &[
     "allot/v1/access.proto",
     "allot/v1/agent.proto",
     "allot/v1/executor.proto",
+    "allot/v1/history.proto",
     "allot/v1/images.proto",
     "allot/v1/interactive.proto",
     "allot/v1/jobs.proto",
@@ -17,7 +18,8 @@ const API: &[&str] = &[
     "allot/v1/secrets.proto",
     "allot/v1/volumes.proto",
 ];
-const STORE: [&str; 4] = [
+const STORE: [&str; 5] = [
+    "allot/store/archive.proto",
     "allot/store/jobs.proto",
     "allot/store/run.proto",
     "allot/store/master.proto",

@@ -4,7 +4,8 @@
 
 use std::time::{Duration, Instant};
 
-use allot_sdk::{Event, Framework, Outcome, Task, TaskState};
+use allot_sdk::{Credentials, Event, Framework, Outcome, Task, TaskState};
+use allot_tests::emulated::Agents;
 use allot_tests::{Cluster, DEADLINE, Group, Memory, within_deadline};
 use anyhow::{Context, Result, bail, ensure};
 
@@ -173,6 +174,33 @@ async fn three_masters() -> Result<()> {
     Ok(())
 }
 
+/// A master with an archive and one without take turns: with a real agent, and then with emulated
+/// ones, where the master is most of the work.
+async fn archive() -> Result<()> {
+    for (agents, burst) in [("a real agent", BURST), ("emulated agents", 25 * BURST)] {
+        let mut sides = Vec::new();
+        for flags in [&["--without-archive"][..], &[]] {
+            let mut cluster = Cluster::with_master(flags);
+            let count = if burst == BURST { cluster.add_agent(&AGENT) } else { 100 };
+            let emulated = Agents::start(&cluster.address(), count, &Credentials::none())?;
+            let mut framework = connect(&cluster).await?;
+            tasks_per_second(&mut framework, burst / 4).await?;
+            sides.push((Vec::new(), framework, emulated, cluster));
+        }
+        for _ in 0..7 {
+            for (rates, framework, _, cluster) in &mut sides {
+                rates.push(tasks_per_second(framework, burst).await?);
+                // This waits for the archive, so that its work does not count against the other.
+                cluster.allot(["usage"]);
+            }
+        }
+        let [without, with] = [0, 1].map(|side| median(sides[side].0.clone()));
+        let ratio = 100.0 * with / without;
+        println!("{agents}: {without:.0}/s without the archive, {with:.0}/s with it, {ratio:.1} %");
+    }
+    Ok(())
+}
+
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
@@ -186,6 +214,9 @@ async fn main() -> Result<()> {
     }
     if std::env::args().any(|argument| argument == "sleepers") {
         return sleepers().await;
+    }
+    if std::env::args().any(|argument| argument == "archive") {
+        return archive().await;
     }
     if std::env::args().any(|argument| argument == "group") {
         return three_masters().await;
@@ -226,5 +257,6 @@ async fn main() -> Result<()> {
     println!("submit to start, median   {:8.1} ms", millis(50));
     println!("submit to start, p99      {:8.1} ms", millis(99));
     sleepers().await?;
+    archive().await?;
     three_masters().await
 }

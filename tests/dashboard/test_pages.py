@@ -8,6 +8,7 @@ from playwright.sync_api import Page, expect
 from cluster import MARKUP, Cluster, wait_for
 
 SECTIONS = ["", "waiting", "roles", "frameworks", "agents", "jobs", "tasks", "events"]
+SECTIONS += ["history", "usage"]
 
 
 def test_a_waiting_task_leads_to_its_reason_and_a_running_one_to_its_logs(
@@ -69,6 +70,7 @@ def test_markup_stays_text_on_every_page_and_none_is_wider_than_a_phone(
         "agents/two": "note=<b>bold</b>",
         "agents": "note=<b>bold</b>",
         "events": MARKUP,
+        f"history?job=%22%3E{MARKUP}": "No ended task matches",
         f"tasks?framework={MARKUP}&q=%22%3E{MARKUP}": MARKUP,
     }
     others = [*SECTIONS, "roles/eng", "roles/eng/web", f"frameworks/{framework}", "jobs/web"]
@@ -187,6 +189,17 @@ def test_a_bad_address_is_explained(bare: Cluster, page: Page) -> None:
         ("frameworks/nope", 404, "No framework has the id or name"),
         ("roles/nope", 404, "has no settings"),
         ("jobs/nope", 404, "nope"),
+        ("history/nope", 404, "no ended task or run"),
+        ("history/nope?run=3", 404, "no run 3"),
+        ("history/nope?run=x", 400, "use a number from 1"),
+        ("history?since=monday", 400, "use a time ago such as 7d"),
+        ("history?since=1d&until=2d", 400, "must be earlier than until"),
+        ("history?exit_code=x", 400, "use a whole number"),
+        ("history?reason=boredom", 400, "out_of_memory"),
+        ("history?role=a%20b", 400, "Invalid role"),
+        ("history?before=x", 400, "page token"),
+        ("events?before=x", 400, "event id"),
+        ("usage?per=year", 400, "use day, week"),
         ("roles/a%20b", 400, "Invalid role"),
         ("tasks/%ff", 400, "not UTF-8"),
         ("tasks?state=asleep", 400, "use all, live"),

@@ -80,6 +80,7 @@ impl Embedded {
         let directory = Directory(directory.keep());
         let mut config = allot_master::Config::new(directory.0.join("master"));
         config.has_port = options.listen.is_some();
+        config.has_archive = config.has_port;
         if let Some(listen) = options.listen {
             config.listen = listen;
             config.extensions = crate::extensions::all(true);

@@ -4,7 +4,8 @@ use std::sync::{Arc, Weak};
 
 use allot_dashboard::Dashboard;
 use allot_jobs::{Cluster, Jobs, Submitter};
-use allot_master::extension::{AccessLevel, Caller, Extension, Leader};
+use allot_master::extension::{AccessLevel, Caller, Extension, Leader, NoteChange};
+use allot_proto::store::ArchiveEntry;
 use axum::Router;
 use axum::extract::Request;
 use parking_lot::Mutex;
@@ -40,6 +41,10 @@ impl Extension for JobScheduler {
             Some("RunJob" | "PlanJob" | "ChangeJob") => Some(AccessLevel::Owners),
             _ => path.starts_with(allot_jobs::DISCOVERY_PATH).then_some(AccessLevel::Discovery),
         }
+    }
+
+    fn archive_entries(&self, note: NoteChange<'_>) -> Vec<ArchiveEntry> {
+        allot_jobs::archive_entries(note.owner, note.key, [note.old, note.new], note.time)
     }
 
     fn routes(&self, leader: Leader) -> Router {

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! routes ──▶ pages ──▶ html (layout, charts, listings, formatting)
-//!              └─────▶ source (cached snapshots of the core, jobs and agents)
+//!              └─────▶ source (cached snapshots of the core, the archive, jobs and agents)
 //! ```
 //!
 //! Every page is rendered on the master. One small script fetches it again and patches what

@@ -7,7 +7,7 @@ use allot_model::{Grant, Invalid, Refusal, RefusalKind};
 use axum::extract::{FromRequestParts, Path};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use maud::html;
+use maud::{Markup, html};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::html::format::sentence;
@@ -47,11 +47,13 @@ impl PageContext {
 pub struct PageError {
     pub status: StatusCode,
     pub message: String,
+    /// Where the reader may find what they came for.
+    pub link: Option<Markup>,
 }
 
 impl PageError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into() }
+        Self { status, message: message.into(), link: None }
     }
 
     pub fn bad_url(why: impl Into<String>) -> Self {
@@ -64,12 +66,14 @@ impl PageError {
             StatusCode::BAD_REQUEST => "This address cannot be read",
             StatusCode::CONFLICT => "The name is ambiguous",
             StatusCode::FORBIDDEN => "Not allowed",
+            StatusCode::UNPROCESSABLE_ENTITY => "Too much for one page",
             _ => "Not available now",
         };
         let body = html! {
             section.card.problem {
                 h1 { (title) }
                 p { (sentence(&self.message)) }
+                @if let Some(link) = &self.link { p { (link) } }
                 p { a href=(crate::PATH) { "Go to the overview" } }
             }
         };
@@ -88,6 +92,13 @@ impl From<Refusal> for PageError {
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, refusal.message)
+    }
+}
+
+impl From<tonic::Status> for PageError {
+    fn from(status: tonic::Status) -> Self {
+        let other = || Self::new(StatusCode::SERVICE_UNAVAILABLE, status.message());
+        allot_proto::refusal_of(&status).map_or_else(other, Self::from)
     }
 }
 

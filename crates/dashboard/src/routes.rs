@@ -13,7 +13,8 @@ use crate::PATH;
 use crate::html::assets::ASSETS;
 use crate::html::layout::{self, Page};
 use crate::pages::{
-    agent, agents, events, framework, frameworks, job, jobs, overview, roles, task, tasks, waiting,
+    agent, agents, events, framework, frameworks, history, job, jobs, overview, roles, run, task,
+    tasks, usage, waiting,
 };
 use crate::request::{PageContext, PageError};
 use crate::sign_in::{self, SIGN_IN, SIGN_OUT};
@@ -56,6 +57,9 @@ pub fn all(source: Arc<Source>) -> Router {
         .route("/ui/tasks/{name}", page(task::show))
         .route("/ui/jobs", page(jobs::list))
         .route("/ui/jobs/{name}", page(job::show))
+        .route("/ui/history", page(history::list))
+        .route("/ui/history/{name}", page(run::show))
+        .route("/ui/usage", page(usage::show))
         .route("/ui/events", page(events::list))
         .route(SIGN_IN, get(sign_in::ask).post(sign_in::submit))
         .route(SIGN_OUT, post(sign_in::leave))

@@ -13,7 +13,7 @@ use crate::driver::{Change, Read, Reply};
 use crate::images;
 use crate::owners::{Cluster, Owners};
 use crate::read_limits::ReadLimits;
-use crate::scheduler::{Effects, Owner, Scheduler, check_owner};
+use crate::scheduler::{Effects, Owner, Scheduler, archived_view, check_owner};
 use crate::volumes::{OwnVolumes, has_volumes};
 
 const PAGE: usize = 500;
@@ -80,9 +80,17 @@ impl Jobs {
         .await
     }
 
-    /// The job with this name or unique prefix.
+    /// The job with this name or unique prefix, or the archived job with this name.
     pub async fn view(&self, caller: &Caller, job: String) -> Result<api::JobView, Error> {
         self.throttled_call(caller, async {
+            if self.owners.directory.get(&job).is_none() {
+                let operator = self.owners.cluster.operator(principal(caller)).await?;
+                // A cluster may have no archive.
+                let runs = operator.past_runs(&job, 10).await.unwrap_or_default();
+                if let Some(view) = archived_view(runs) {
+                    return Ok(view);
+                }
+            }
             let name = self.owners.directory.full_name(&job)?;
             let owner = self.owners.directory.owner_of(&name)?;
             self.read(caller, &owner, move |scheduler, now| scheduler.view(now, &name)).await

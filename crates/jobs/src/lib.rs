@@ -31,6 +31,7 @@ pub use discovery::host_and_port;
 pub use handle::Jobs;
 pub use owners::Cluster;
 pub use placements::PlacementLookup;
+pub use scheduler::archive_entries;
 pub use service::Submitter;
 pub use spec::check;
 

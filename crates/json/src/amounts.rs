@@ -21,7 +21,7 @@ impl From<Option<api::Resources>> for Amounts {
 
 impl Amounts {
     /// One resource's amount as the API counts it: bytes, ports, or else thousandths.
-    fn raw(&self, name: &str) -> u64 {
+    pub fn raw(&self, name: &str) -> u64 {
         match name {
             "cpus" => self.0.cpu_millis,
             "mem" => self.0.mem_bytes,

@@ -93,6 +93,7 @@ pub struct Event {
     pub reason: Option<String>,
     pub claimant: Option<String>,
     pub principal: Option<String>,
+    pub job: Option<String>,
     pub message: String,
 }
 
@@ -109,6 +110,7 @@ impl From<api::ClusterEvent> for Event {
             task_id: non_empty(event.task_id),
             claimant: non_empty(event.claimant),
             principal: non_empty(event.principal),
+            job: non_empty(event.job),
             message: event.message,
         }
     }
@@ -117,8 +119,7 @@ impl From<api::ClusterEvent> for Event {
 impl Event {
     /// Marks a place in the listing where events may have been lost.
     pub fn missed() -> Self {
-        let message =
-            "events may be missing here: the master has restarted, or no longer keeps them";
+        let message = "events may be missing here: the master no longer has them";
         Self { kind: "missed".into(), message: message.into(), ..Self::default() }
     }
 }

@@ -11,12 +11,14 @@ mod cluster;
 mod error;
 mod explain;
 mod framework;
+mod history;
 pub mod job;
 mod role;
 mod secret;
 mod task;
 mod timestamp;
 mod token;
+mod typed_time;
 mod volume;
 
 pub use agent::{Agent, AgentChanges, Maintenance};
@@ -25,11 +27,13 @@ pub use cluster::{Event, Master, Status};
 pub use error::{Error, Failure};
 pub use explain::{Cause, Demand, Earmark, Explanation, Room};
 pub use framework::{Framework, Offer};
+pub use history::{HistorySummary, UsageRow};
 pub use role::{Reservation, Reserved, Role, RoleSettings};
 pub use secret::Secret;
 pub use task::{Task, TopRow, Usage, has_ended};
 pub use timestamp::Timestamp;
 pub use token::{AgentCredential, Grant, Token};
+pub use typed_time::parse_time;
 pub use volume::Volume;
 
 /// `TASK_STATE_RUNNING` becomes `running`. A value newer than this program is `unknown`.

@@ -16,6 +16,8 @@ pub struct Task {
     pub framework: String,
     pub framework_id: String,
     pub role: String,
+    pub principal: Option<String>,
+    pub job: String,
     pub hostname: String,
     pub agent_id: String,
     pub command: Vec<String>,
@@ -26,6 +28,9 @@ pub struct Task {
     pub launched_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
+    pub released_at: Option<Timestamp>,
+    pub wait_seconds: Option<f64>,
+    pub run_seconds: Option<f64>,
     pub reason: Option<String>,
     pub message: String,
     pub exit_code: Option<i32>,
@@ -71,7 +76,10 @@ impl Task {
             is_executor,
             executor_id,
             options,
-            waited_micros: _,
+            waited_micros,
+            principal,
+            job,
+            released_unix_micros,
             priority: _,
         } = view;
         let status = status.unwrap_or_default();
@@ -92,6 +100,12 @@ impl Task {
             launched_at: Timestamp::from_micros(launched_unix_micros),
             started_at: started_unix_micros.map(Timestamp::from_micros),
             ended_at: has_ended(&status).then(|| Timestamp::from_micros(status.time_unix_micros)),
+            released_at: released_unix_micros.map(Timestamp::from_micros),
+            wait_seconds: waited_micros.map(seconds),
+            run_seconds: (started_unix_micros.filter(|_| has_ended(&status)))
+                .map(|started| seconds(status.time_unix_micros.saturating_sub(started))),
+            principal: non_empty(principal),
+            job,
             reason: (status.reason != 0)
                 .then(|| enum_word(status.reason().as_str_name(), "REASON_")),
             exit_code: status.exit_code,
@@ -133,7 +147,7 @@ pub struct Usage {
     pub processes: Option<u64>,
 }
 
-fn seconds(micros: u64) -> f64 {
+pub(crate) fn seconds(micros: u64) -> f64 {
     micros as f64 / 1e6
 }
 

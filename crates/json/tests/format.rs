@@ -73,7 +73,7 @@ fn cluster() {
         json::Event::from(event),
         r#"{"id": "e1-1", "time": TIME, "kind": "task", "what": null, "hostname": null,
         "framework": null, "task_id": null, "reason": "out_of_memory", "claimant": null,
-        "principal": null, "message": ""}"#,
+        "principal": null, "job": null, "message": ""}"#,
     );
 }
 
@@ -202,6 +202,48 @@ fn explanations() {
 }
 
 #[test]
+fn history() {
+    let held = |cpus, custom: &[(&str, f64)]| {
+        let custom = custom.iter().map(|&(name, amount)| (name.into(), amount)).collect();
+        Some(api::ResourceTime { cpus, mem: 8.0, disk: 0.0, custom })
+    };
+    let usage = api::Usage {
+        allocated: held(6.0, &[("gpus", 3.0), ("seats", 1.5)]),
+        allocated_to_measured: held(4.0, &[]),
+        measured: held(1.0, &[]),
+        lost: held(-1e-12, &[("gpus", 2.0)]),
+        tasks: 2.0,
+        ..Default::default()
+    };
+    let (since_unix_micros, until_unix_micros, usage) = (SECOND, SECOND, Some(usage));
+    let row = api::UsageRow { since_unix_micros, until_unix_micros, usage, ..Default::default() };
+    assert_json(
+        json::UsageRow::from(row),
+        r#"{"name": "", "owner": null, "since": TIME, "until": TIME, "tasks": 2, "failed_tasks": 0,
+        "allocated_cpu_seconds": 6.0, "allocated_mem_byte_seconds": 8.0,
+        "allocated_disk_byte_seconds": 0.0, "allocated_gpu_seconds": 3.0,
+        "allocated_other_seconds": {"seats": 1.5}, "measured_cpu_seconds": 1.0,
+        "measured_mem_byte_seconds": 8.0, "cpu_efficiency": 0.25, "mem_efficiency": 1.0,
+        "overhead_cpu_seconds": 0.0, "overhead_mem_byte_seconds": 0.0, "lost_cpu_seconds": 0.0,
+        "lost_mem_byte_seconds": 8.0, "lost_gpu_seconds": 2.0}"#,
+    );
+    let summary = api::HistorySummary {
+        tasks: 1,
+        states: [("failed".into(), 1)].into(),
+        mean_run_micros: Some(SECOND),
+        suggested_cpu_millis: Some(500),
+        ..Default::default()
+    };
+    assert_json(
+        json::HistorySummary::from(summary),
+        r#"{"tasks": 1, "states": {"failed": 1}, "out_of_memory": 0, "mean_wait_seconds": null,
+        "mean_run_seconds": 1.0, "longest_run_seconds": null, "cpus": 0.0, "cpus_used": null,
+        "cpu_efficiency": null, "mem": 0, "mem_peak": null, "suggested_cpus": 0.5,
+        "suggested_mem": null}"#,
+    );
+}
+
+#[test]
 fn tasks() {
     let status = api::TaskStatus {
         state: api::TaskState::Failed.into(),
@@ -226,7 +268,8 @@ fn tasks() {
         "reason": null, "message": "", "exit_code": 3, "leftover_processes": 0, "signal": null,
         "mem_limit": null, "cpu_seconds": 0.25, "throttled_seconds": null, "mem_used": null,
         "mem_peak": null, "disk_used": null, "processes": null, "overhead": NONE, "healthy": null,
-        "is_executor": false, "executor_id": null}"#,
+        "is_executor": false, "executor_id": null, "principal": null, "job": "",
+        "released_at": null, "wait_seconds": null, "run_seconds": null}"#,
     );
 
     let usage = api::TaskUsage { mem_bytes: Some(7), processes: Some(1), ..Default::default() };

@@ -45,6 +45,12 @@ pub struct Config {
     /// Without credentials, serve anyone who reaches the port, and allow addresses other than
     /// loopback.
     pub insecure: bool,
+    /// How long the archive keeps a task, a run or an event.
+    pub keep_history: Duration,
+    /// The size at which the archive removes entries of the tenant that has most.
+    pub history_bytes: u64,
+    /// If false, this master keeps no archive, and cannot lead a cluster that has one.
+    pub has_archive: bool,
     /// The settings of the core.
     pub settings: Settings,
     /// Other crates' routes to serve on the port.
@@ -68,6 +74,9 @@ impl Config {
             max_connections: 4000,
             allow_users: LocalUsers::default(),
             insecure: false,
+            keep_history: Duration::from_secs(90 * 24 * 3600),
+            history_bytes: 8 << 30,
+            has_archive: true,
             settings: Settings::default(),
             extensions: Vec::new(),
         }
@@ -104,6 +113,7 @@ impl Config {
             ("offer-lease", offer_lease),
             ("agent-timeout", agent_timeout),
             ("lost-after", lost_after),
+            ("keep-history", self.keep_history),
         ];
         match spans.into_iter().find(|(_, span)| span.is_zero()) {
             Some((name, _)) => Err(Error::ZeroDuration(name)),

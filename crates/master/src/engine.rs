@@ -2,18 +2,20 @@
 //! core's effects to the writer and the send queues. It never waits for the disk or a client.
 
 use std::collections::{HashMap, VecDeque};
+use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use allot_core::{Core, Done, Effects, Input, Message, RequestId};
 use allot_model::agent::Order;
-use allot_model::records::Change;
 use allot_model::{Refusal, RefusalKind, Time};
+use allot_proto::store::ArchiveEntry;
 use allot_store::Writer;
 use nix::time::{ClockId, clock_gettime};
 use tokio::sync::oneshot;
 
 use crate::access::wall_clock;
+use crate::archive::Flush;
 use crate::engine_handle::{EngineMessage, Queued, Queues, Read, ReadContext};
 use crate::fair_queue::{Cost, FairQueue, Tenant};
 use crate::metrics::Metrics;
@@ -69,6 +71,8 @@ pub(crate) struct Engine {
     wall: Clock,
     pauses: PauseDetector,
     effects: Effects,
+    /// Entries for the archive that do not come from the core.
+    entries: Vec<ArchiveEntry>,
     messages: FairQueue<Queued<EngineMessage>>,
     reads: FairQueue<Queued<Read>>,
     /// Whether some principal has had all its inputs served since the last tick.
@@ -99,6 +103,7 @@ impl Engine {
             clock,
             wall: clock,
             effects: Effects::default(),
+            entries: Vec::new(),
             messages: FairQueue::default(),
             reads: FairQueue::default(),
             is_tick_awaited: false,
@@ -114,7 +119,7 @@ impl Engine {
     }
 
     /// Returns when told to stop. Every stream and every waiting call then ends as unavailable.
-    pub(crate) fn run(mut self, queues: Queues, writer: &Writer<Change>) {
+    pub(crate) fn run(mut self, queues: Queues, writer: &Writer<Flush>) {
         let mut ticked = Instant::now();
         let mut tick_length = Duration::ZERO;
         while !queues.signals.is_stopping() {
@@ -201,7 +206,7 @@ impl Engine {
     }
 
     /// Runs the core's timers and allocator. Returns how long that took.
-    fn tick(&mut self, writer: &Writer<Change>) -> Duration {
+    fn tick(&mut self, writer: &Writer<Flush>) -> Duration {
         self.notice_clock_step();
         self.is_tick_awaited = false;
         let began = Instant::now();
@@ -224,9 +229,18 @@ impl Engine {
         }
     }
 
-    fn flush_effects(&mut self, writer: &Writer<Change>) {
-        self.submitted += self.effects.changes.len() as u64;
-        writer.submit(std::mem::take(&mut self.effects.changes));
+    fn flush_effects(&mut self, writer: &Writer<Flush>) {
+        let count = self.effects.count_changes();
+        if count != 0 || !self.entries.is_empty() {
+            self.submitted += count;
+            writer.submit(vec![Flush {
+                changes: take(&mut self.effects.changes),
+                happenings: take(&mut self.effects.happenings),
+                entries: take(&mut self.entries),
+                count,
+                time: self.clock.now(),
+            }]);
+        }
         while self.flushes.front().is_some_and(|(changes, _)| *changes <= self.durable)
             && let Some((_, reply)) = self.flushes.pop_front()
         {
@@ -259,8 +273,9 @@ impl Engine {
                 self.handle(Input::Closed(session));
             }
             EngineMessage::Flush(reply) => {
-                self.flushes.push_back((self.submitted + self.effects.changes.len() as u64, reply));
+                self.flushes.push_back((self.submitted + self.effects.count_changes(), reply));
             }
+            EngineMessage::Archive(entries) => self.entries.extend(entries),
             EngineMessage::Command(_, reply) if self.commands.len() >= WAITING_COMMANDS => {
                 let why = "too many commands are waiting for the master's disk; try again later";
                 let _ = reply.send(Err(Refusal::new(RefusalKind::Busy, why)));

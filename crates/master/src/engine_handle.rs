@@ -22,6 +22,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tonic::Status;
 
 use crate::access::{Caller, RateLimiter};
+use crate::archive::{QUERIES_OF_ONE, Term};
 use crate::fair_queue::Tenant;
 use crate::sessions::{OpenSession, Sessions};
 
@@ -59,6 +60,8 @@ pub(crate) enum EngineMessage {
     Command(Command, oneshot::Sender<Result<Done, Refusal>>),
     /// Answered once every earlier change is durable.
     Flush(oneshot::Sender<()>),
+    /// Entries to be stored for the archive.
+    Archive(Vec<allot_proto::store::ArchiveEntry>),
 }
 
 /// What a read may look at.
@@ -131,6 +134,7 @@ struct TenantQuota {
     message_slots: Arc<Semaphore>,
     read_slots: Arc<Semaphore>,
     read_turns: Semaphore,
+    query_turns: Arc<Semaphore>,
     notes: RateLimiter,
     /// The bytes of notes written since the last flush.
     note_bytes: tokio::sync::Mutex<usize>,
@@ -143,6 +147,7 @@ impl TenantQuota {
             message_slots: Arc::new(Semaphore::new(INPUT_BYTES)),
             read_slots: Arc::new(Semaphore::new(READS)),
             read_turns: Semaphore::new(PRINCIPAL_READS),
+            query_turns: Semaphore::new(QUERIES_OF_ONE).into(),
             notes: RateLimiter::new(NOTES_PER_SECOND),
             note_bytes: tokio::sync::Mutex::new(0),
         })
@@ -166,6 +171,7 @@ pub(crate) struct EngineHandle {
     quota: Option<Arc<TenantQuota>>,
     sessions: Arc<AtomicU64>,
     signals: Arc<Signals>,
+    archive: Option<Arc<Term>>,
 }
 
 pub(crate) fn stopping() -> Status {
@@ -185,8 +191,27 @@ impl EngineHandle {
             quota: None,
             sessions: Arc::default(),
             signals: signals.clone(),
+            archive: None,
         };
         (engine, Queues { messages: queued_messages, reads: queued_reads, signals })
+    }
+
+    pub(crate) fn with_archive(self, archive: Option<Arc<Term>>) -> Self {
+        Self { archive, ..self }
+    }
+
+    /// `None` if the cluster has no archive.
+    pub(crate) fn archive(&self) -> Option<&Arc<Term>> {
+        self.archive.as_ref()
+    }
+
+    /// The caller's turns to query the archive.
+    pub(crate) fn query_turns(&self) -> Arc<Semaphore> {
+        self.quota().query_turns.clone()
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.signals.is_stopping()
     }
 
     /// Charges what `routes` sends to each request's caller. Apply it inside the auth layer.

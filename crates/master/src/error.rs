@@ -9,6 +9,8 @@ use std::path::PathBuf;
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Error {
+    #[error("cannot open the archive {path}: {why}")]
+    Archive { path: PathBuf, why: String },
     #[error(
         "refusing to listen on {0}: there is no authentication, so whoever reaches that address \
          could run commands on every agent; give --credentials from 'allot init', or listen on \

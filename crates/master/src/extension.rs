@@ -7,8 +7,9 @@ use std::sync::Arc;
 use allot_core::extension::ExtensionCall;
 use allot_core::{Command, Core, Done, Input, SessionId};
 use allot_model::scheduler::{Call, Event};
-use allot_model::{Grant, Principal, Refusal, RefusalKind, Time, TokenKind};
-use allot_proto::Credentials;
+use allot_model::{Grant, Principal, Refusal, RefusalKind, TaskId, Time, TokenKind};
+use allot_proto::store::ArchiveEntry;
+use allot_proto::{Credentials, v1};
 use axum::Router;
 use axum::http::Uri;
 use tonic::Status;
@@ -16,12 +17,13 @@ use tonic::Status;
 use crate::Config;
 use crate::access::AuthLayer;
 pub use crate::access::{Caller, sign_out_cookie};
+pub use crate::archive::{History, NoteChange};
 use crate::engine_handle::{EngineHandle, EngineMessage};
 use crate::in_process::InProcessConnector;
 pub use crate::metrics::Counts;
 use crate::metrics::Metrics;
 use crate::send_queue::{SendQueue, SendStream};
-use crate::services::check_name;
+use crate::services::{Sandbox, check_name, find_task};
 use crate::sessions::OpenSession;
 
 /// Extra routes on the master's port. A follower redirects requests for them to the leader.
@@ -36,6 +38,11 @@ pub trait Extension: std::fmt::Debug + Send + Sync {
     /// The path and query to which a follower sends a request for `uri`.
     fn path_on_leader<'a>(&self, uri: &'a Uri) -> &'a str {
         uri.path_and_query().map_or("/", |it| it.as_str())
+    }
+
+    /// What the change adds to the archive. It is stored in the same commit, so this must be quick.
+    fn archive_entries(&self, _note: NoteChange<'_>) -> Vec<ArchiveEntry> {
+        Vec::new()
     }
 }
 
@@ -116,6 +123,21 @@ impl Leader {
         look: impl FnOnce(&Core, Time) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         self.engine.read(move |at| look(at.core, at.now)).await.map_err(refusal)
+    }
+
+    /// Fails if the cluster has no archive.
+    pub fn history(&self) -> Result<History, Refusal> {
+        History::of(&self.engine).map_err(refusal)
+    }
+
+    /// The task with this id, name or unique prefix, in the core or in the archive.
+    pub async fn find_task(&self, text: String) -> Result<v1::TaskView, Refusal> {
+        find_task(&self.engine, text).await.map_err(refusal)
+    }
+
+    /// Refuses unless the grant may read the task's output and files.
+    pub async fn check_sandbox(&self, grant: &Arc<Grant>, task: &TaskId) -> Result<(), Refusal> {
+        Sandbox::find(&self.engine, Some(grant), task).await.map(drop).map_err(refusal)
     }
 
     /// Returns once the command's effect is durable. The core checks that the caller may give it.

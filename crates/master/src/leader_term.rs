@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use allot_core::Core;
 use allot_model::records::{Change, Record, RecordKey};
@@ -10,6 +11,7 @@ use allot_store::{Entry, Sink, Writer};
 use tokio::sync::{mpsc, oneshot};
 use tracing::{info, warn};
 
+use crate::archive::{self, Archive, Flush, Recorder};
 use crate::engine::{Clock, Engine};
 use crate::engine_handle::{EngineHandle, Signals};
 use crate::metrics::Metrics;
@@ -28,38 +30,65 @@ pub(crate) struct LeaderTerm {
 
 impl LeaderTerm {
     /// Rebuilds the core from `entries`, and stores the new epoch before it returns. Blocks.
+    ///
+    /// `archive` comes with whether a cluster that has none may begin one.
     pub(crate) fn start(
         config: &Config,
         metrics: Arc<Metrics>,
         delivery: Arc<Delivery>,
+        archive: Option<(Arc<Archive>, bool)>,
         entries: Vec<Entry>,
         mut sink: impl Sink,
     ) -> Result<(Self, EngineHandle), Error> {
         let dir = &config.data_dir;
         let clock = Clock::start();
+        let damaged = |detail| Error::Damaged { dir: dir.clone(), detail };
+        let outbox = match archive {
+            Some((it, may_begin)) => Recorder::find(it, &entries, may_begin).map_err(damaged)?,
+            None if archive::first_in(&entries).is_none() => None,
+            None => {
+                let why = "the cluster has one, so this master must keep it too".into();
+                return Err(Error::Archive { path: archive::path_in(dir), why });
+            }
+        };
         let Recovered { cluster, epoch, records } = storage::recover(entries, dir)?;
         warn_of_missing_keys(&delivery, &records);
         if config.has_port {
             delivery.keyring.create_if_empty()?;
         }
-        let identity = storage::identity(&cluster, epoch);
-        let core = Core::recover(config.settings.clone(), cluster, epoch, clock.now(), records)
-            .map_err(|why| Error::Damaged { dir: dir.clone(), detail: why.to_string() })?;
+        let mut identity = storage::identity(&cluster, epoch);
+        let extensions = config.extensions.clone();
+        let mut recorder =
+            outbox.map(|it| it.start(&records, epoch, clock, extensions, &mut identity));
+        let mut settings = config.settings.clone();
+        settings.has_archive = recorder.is_some();
+        let core = Core::recover(settings, cluster, epoch, clock.now(), records)
+            .map_err(|why| damaged(why.to_string()))?;
         sink.commit(identity)?;
         let status = core.status();
 
         let signals = Arc::new(Signals::of(&core));
         let (engine, queues) = EngineHandle::new(signals.clone());
         let (fail, failures) = mpsc::unbounded_channel();
-        let encode = |change, batch: &mut _| {
-            log_departure(&change);
-            storage::encode(change, batch);
+        let engine = engine.with_archive(recorder.as_ref().map(|it| it.term.clone()));
+        // The writer counts flushes, and the core counts changes.
+        let encoded = Arc::new(AtomicU64::new(0));
+        let counted = encoded.clone();
+        let encode = move |mut flush: Flush, batch: &mut _| {
+            counted.fetch_add(flush.count, Ordering::Relaxed);
+            for change in std::mem::take(&mut flush.changes) {
+                log_departure(&change);
+                storage::encode(change, batch);
+            }
+            if let Some(recorder) = &mut recorder {
+                recorder.record(flush, batch);
+            }
         };
         let writer = Writer::start(metrics.timed(sink), encode, {
             let signals = signals.clone();
             let fail = fail.clone();
             move |progress| match progress {
-                Ok(changes) => signals.set_durable(changes),
+                Ok(_) => signals.set_durable(encoded.load(Ordering::Relaxed)),
                 Err(error) => {
                     let _ = fail.send(Error::WriteFailed(error));
                     signals.stop();

@@ -36,10 +36,10 @@ pub(crate) async fn run(
         };
         let term = group.term(term);
         let begun = tokio::select! {
-            begun = begin(&term, router, group.address().unwrap_or_default()) => begun?,
+            begun = begin(&term, router, group) => begun?,
             _ = &mut stop => return Ok(()),
         };
-        let Some(mut leader_term) = begun else {
+        let Some((mut leader_term, has_archive)) = begun else {
             // Leadership is already lost, and Raft is about to report that.
             tokio::time::sleep(std::time::Duration::from_millis(20)).await;
             continue;
@@ -53,6 +53,12 @@ pub(crate) async fn run(
         };
         let outcome = tokio::select! {
             () = lead => None,
+            () = group.watch_archives(has_archive) => {
+                info!("all masters can keep an archive; reloading the state to begin it");
+                router.follow().await;
+                leader_term.stop().await;
+                continue;
+            }
             failure = leader_term.failed() => Some(Err(failure)).filter(|it| !matches!(it, Err(Error::WriteFailed(_)))),
             _ = &mut stop => Some(Ok(())),
         };
@@ -67,25 +73,30 @@ pub(crate) async fn run(
     }
 }
 
-/// Starts the core and the leader's routes. `None` if leadership was lost meanwhile.
+/// Starts the core and the leader's routes, and says whether the cluster has an archive. `None` if
+/// leadership was lost meanwhile.
 async fn begin(
     term: &RaftTerm,
     router: &MasterRouter,
-    address: String,
-) -> Result<Option<LeaderTerm>, Error> {
+    group: &Group,
+) -> Result<Option<(LeaderTerm, bool)>, Error> {
     let Ok(entries) = term.records().await else { return Ok(None) };
+    let has_archive = crate::archive::first_in(&entries).is_some();
+    let may_begin = !has_archive && group.can_all_keep_archives().await;
+    let archive = group.archive().map(|it| (it.clone(), may_begin));
+    let address = group.address().unwrap_or_default();
     let config = router.config.clone();
     let metrics = router.metrics.clone();
     let delivery = router.delivery.clone();
     let sink = term.clone();
     match crate::master::blocking(move || {
-        LeaderTerm::start(&config, metrics, delivery, entries, sink)
+        LeaderTerm::start(&config, metrics, delivery, archive, entries, sink)
     })
     .await
     {
         Ok((leader_term, engine)) => {
             router.lead(engine, address, Records::Replicated(term.clone())).await;
-            Ok(Some(leader_term))
+            Ok(Some((leader_term, has_archive || may_begin)))
         }
         Err(Error::Store(_)) => Ok(None),
         Err(error) => Err(error),

@@ -5,7 +5,7 @@
 //! services ─queues──▶ engine (one thread, owns the core) ──send queues──▶ streams
 //!                        │ changes            ▲ how many are durable
 //!                        ▼                    │
-//!                     writer (one thread, owns the store)
+//!                     writer (one thread, owns the store) ──pages──▶ archive (one thread)
 //! ```
 //!
 //! The engine never waits for the disk or for a client. In a group of masters, the writer commits
@@ -18,6 +18,7 @@
 
 mod access;
 mod agent_proxy;
+mod archive;
 pub mod backup;
 mod body;
 mod config;

@@ -13,6 +13,7 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 use crate::access::{Caller, TokenCache};
+use crate::archive::Keeper;
 use crate::credential_files::CredentialFiles;
 use crate::in_process::InProcessConnector;
 use crate::leader_term::LeaderTerm;
@@ -81,22 +82,37 @@ impl Master {
         let (running, stop) = oneshot::channel();
         let (serving, stop_serving) = oneshot::channel::<()>();
 
-        let (routes, lifecycle) = if config.peers.is_empty() && !replication::is_member(&entries) {
+        let is_alone = config.peers.is_empty() && !replication::is_member(&entries);
+        let (settings, locked) = (config.clone(), store.clone());
+        let start_keeper = move || Keeper::start(&settings, locked, is_alone);
+        let keeper = if config.has_archive { Some(blocking(start_keeper).await?) } else { None };
+        let archive = keeper.as_ref().map(|it| it.archive.clone());
+        archive.iter().for_each(|archive| archive.observe_all(&entries));
+        let stop_keeper = async move {
+            if let Some(keeper) = keeper {
+                keeper.stop().await;
+            }
+        };
+        let (routes, lifecycle) = if is_alone {
             let router = MasterRouter::new(
                 config.clone(),
                 credentials.as_ref(),
                 token_cache.clone(),
                 delivery.clone(),
+                archive.clone(),
                 None,
             )
             .await?;
             let settings = config.clone();
             let metrics = router.metrics.clone();
             let sink = token_cache.wrap_sink(wrap(store.clone()));
+            let sink = archive.clone().unwrap_or_default().wrap_sink(sink);
+            let archive = archive.map(|it| (it, true));
             let entries = replication::without_raft_keys(entries);
-            let (mut leader_term, engine) =
-                blocking(move || LeaderTerm::start(&settings, metrics, delivery, entries, sink))
-                    .await?;
+            let (mut leader_term, engine) = blocking(move || {
+                LeaderTerm::start(&settings, metrics, delivery, archive, entries, sink)
+            })
+            .await?;
             let leader = config.advertise.clone().unwrap_or_else(|| address.to_string());
             router.lead(engine, leader, Records::Local(Arc::downgrade(&store))).await;
             let fail = fail.clone();
@@ -107,6 +123,7 @@ impl Master {
                 }
                 drop(serving);
                 leader_term.stop().await;
+                stop_keeper.await;
                 drop(store);
             };
             (router.routes(), tokio::spawn(lifecycle))
@@ -114,9 +131,10 @@ impl Master {
             let settings = config.clone();
             let failures = fail.clone();
             let tokens = token_cache.clone();
+            let observer = archive.clone();
             let network = Network::new(tls.clone(), config.users(), delivery.keyring.clone());
             let (group, own) = blocking(move || {
-                Group::open(&settings, network, store, &entries, tokens, failures)
+                Group::open(&settings, network, store, &entries, tokens, observer, failures)
             })
             .await?;
             let router = MasterRouter::new(
@@ -124,6 +142,7 @@ impl Master {
                 credentials.as_ref(),
                 token_cache,
                 delivery,
+                archive,
                 Some(group.clone()),
             )
             .await?;
@@ -137,6 +156,7 @@ impl Master {
                 outcome.err().into_iter().for_each(|failure| drop(fail.send(failure)));
                 router.follow().await;
                 group.shutdown().await;
+                stop_keeper.await;
                 drop(serving);
             };
             (routes, tokio::spawn(lifecycle))

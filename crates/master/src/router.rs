@@ -6,6 +6,7 @@ use std::sync::Arc;
 use allot_model::limits::WIRE_BYTES;
 use allot_proto::v1::access_server::{self, AccessServer};
 use allot_proto::v1::agent_link_server::{self, AgentLinkServer};
+use allot_proto::v1::history_server::{self, HistoryServer};
 use allot_proto::v1::images_server::{self, ImagesServer};
 use allot_proto::v1::interactive_server::{self, InteractiveServer};
 use allot_proto::v1::masters_server::{self, MastersServer};
@@ -26,6 +27,7 @@ use tonic_health::server::HealthReporter;
 use tower::ServiceExt;
 
 use crate::access::{AuthLayer, TokenCache};
+use crate::archive::{Archive, History, fetch_tails};
 use crate::credential_files::CredentialFiles;
 use crate::engine_handle::EngineHandle;
 use crate::extension::{Extension, Leader};
@@ -34,8 +36,8 @@ use crate::replication::{self, Group, GroupStatus};
 use crate::secrets::Delivery;
 use crate::services::interactive::{self, InteractiveService};
 use crate::services::{
-    AccessService, ImagesService, MastersService, OperatorService, Records, SecretsService,
-    SessionService, VolumesService,
+    AccessService, HistoryService, ImagesService, MastersService, OperatorService, Records,
+    SecretsService, SessionService, VolumesService,
 };
 use crate::{Config, Error, layers};
 
@@ -49,6 +51,7 @@ const LEADER_SERVICES: &[&str] = &[
     secrets_server::SERVICE_NAME,
     volumes_server::SERVICE_NAME,
     agent_link_server::SERVICE_NAME,
+    history_server::SERVICE_NAME,
     images_server::SERVICE_NAME,
     interactive_server::SERVICE_NAME,
     operator_server::SERVICE_NAME,
@@ -76,6 +79,7 @@ impl MasterRouter {
         credentials: Option<&CredentialFiles>,
         token_cache: Arc<TokenCache>,
         delivery: Arc<Delivery>,
+        archive: Option<Arc<Archive>>,
         group: Option<Arc<Group>>,
     ) -> Result<Self, Error> {
         let auth = AuthLayer::new(
@@ -98,7 +102,7 @@ impl MasterRouter {
         if let Some(group) = &group {
             common = common.add_service(replication::service(group.clone()));
         }
-        let metrics = Arc::new(Metrics::default());
+        let metrics = Arc::new(Metrics::new(archive));
         let masters = MastersService::new(group.clone(), String::new(), Records::Elsewhere, None);
         // No engine is behind this handle, so the metrics page has only what needs no core.
         let nobody = EngineHandle::new(Arc::default()).0;
@@ -170,7 +174,12 @@ impl MasterRouter {
         let scheduler =
             SchedulerServer::new(sessions.clone()).max_decoding_message_size(WIRE_BYTES);
         let interactive = InteractiveServer::new(InteractiveService::new(engine.clone()));
+        let history = HistoryServer::new(HistoryService { engine: engine.clone() });
+        if let Ok(history) = History::of(&engine) {
+            tokio::spawn(fetch_tails(engine.clone(), history));
+        }
         let grpc = Routes::new(scheduler)
+            .add_service(history.max_decoding_message_size(SMALL_REQUEST))
             .add_service(interactive.max_decoding_message_size(interactive::REQUEST_BYTES))
             .add_service(AgentLinkServer::new(sessions).max_decoding_message_size(WIRE_BYTES))
             .add_service(ImagesServer::new(images).max_decoding_message_size(SMALL_REQUEST))

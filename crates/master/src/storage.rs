@@ -31,6 +31,8 @@ pub(crate) fn recover(entries: Vec<Entry>, dir: &Path) -> Result<Recovered, Erro
     for (key, value) in entries {
         let read = if key == CLUSTER_KEY {
             decode_identity(&value).map(|found| identity = Some(found))
+        } else if crate::archive::is_key(&key) {
+            continue;
         } else {
             decode_record(&key, &value).map(|record| records.push(record))
         };

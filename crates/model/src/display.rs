@@ -38,6 +38,17 @@ pub fn command_line(argv: &[String]) -> String {
     argv.iter().map(quoted).collect::<Vec<_>>().join(" ")
 }
 
+/// Appends the sentence of the event that a task has entered a state. `message` is its status's.
+pub fn describe_update(to: &mut String, task: &str, framework: &str, state: &str, message: &str) {
+    let detail = match message.strip_prefix(state) {
+        _ if message.is_empty() => ["", ""],
+        // The message of a revoked task may repeat its state, as in "revoked for ...".
+        Some(rest) if state == "revoked" => ["", rest],
+        _ => [": ", message],
+    };
+    to.extend(["task ", task, " of ", framework, " is ", state, detail[0], detail[1]]);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -124,6 +124,31 @@ pub struct TaskRecord {
     pub waited: Option<Duration>,
 }
 
+impl TaskRecord {
+    /// See [`tenant`].
+    pub fn tenant(&self) -> String {
+        tenant(self.principal.as_ref(), &self.role)
+    }
+
+    /// Its job, if a framework of the master's own has launched it, or else its framework's name.
+    pub fn job(&self) -> &str {
+        let name = self.framework_name.as_str();
+        let job = self.spec.labels.get(JOB_LABEL).filter(|_| name.starts_with(OWN_FRAMEWORKS));
+        job.map_or(name, String::as_str)
+    }
+}
+
+/// Only the master's own frameworks have names that begin with this.
+pub const OWN_FRAMEWORKS: &str = "allot.";
+/// The label that names a task's job.
+pub const JOB_LABEL: &str = "job";
+
+/// Whose share of the history and of ended tasks' files a task takes: its principal's or, if it has
+/// none, its role's. A role is written with a leading slash, which no principal has.
+pub fn tenant(principal: Option<&Principal>, role: &RoleName) -> String {
+    principal.map_or_else(|| ["/", role.as_str()].concat(), |it| it.as_str().into())
+}
+
 /// The part of a task that changes. It is small, and so cheap to write again. A task that has
 /// none is staging.
 #[derive(Clone, Debug, PartialEq, Eq)]

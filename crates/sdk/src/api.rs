@@ -4,6 +4,7 @@
 //! `..Default::default()`, and match with `..` and a wildcard arm.
 
 pub use allot_proto::v1::SecretView;
+pub use allot_proto::v1::get_usage_request::By as UsageBy;
 pub use allot_proto::v1::{
     AgentChanges, AgentInfo, AgentState, AgentView, BatchSpec, Capacity, Cause, ClusterEvent,
     ClusterStatus, Command, Condition, Constraint, CountRoomRequest, CountRoomResponse, CronSpec,
@@ -21,6 +22,10 @@ pub use allot_proto::v1::{
 };
 pub use allot_proto::v1::{
     CreateVolumeRequest, InstanceVolume, Volume, VolumeState, VolumeUse, VolumeView,
+};
+pub use allot_proto::v1::{
+    EventFilter, HistoryFilter, HistorySummary, PastRun, ResourceTime, Usage, UsageRow,
+    WatchEventsRequest,
 };
 pub use allot_proto::v1::{Image, PullView, ResolveImageRequest, ResolveImageResponse};
 // For the job scheduler, which serves its part of the API.

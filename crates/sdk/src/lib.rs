@@ -71,8 +71,8 @@ pub use framework::Framework;
 pub use note_log::NoteLog;
 pub use offer::{DrainWindow, Offer};
 pub use operator::{
-    Control, EventWatch, Exec, ExecCommand, ExecEvent, Input, JobChange, Operator, SecretOwner,
-    TaskQuery,
+    Control, EventWatch, Exec, ExecCommand, ExecEvent, HistoryReader, Input, JobChange, Operator,
+    SecretOwner, TaskQuery,
 };
 pub use output::{Output, OutputReader, Stream};
 pub use task::Task;

@@ -17,6 +17,7 @@ macro_rules! rpc {
 mod backup;
 mod connection;
 mod events;
+mod history;
 mod images;
 mod interactive;
 mod jobs;
@@ -38,6 +39,7 @@ use tonic::{Response, Status};
 
 use self::connection::{Connection, Repeat};
 pub use self::events::EventWatch;
+pub use self::history::HistoryReader;
 pub use self::interactive::{Control, Exec, ExecCommand, ExecEvent, Input};
 pub use self::jobs::JobChange;
 pub use self::secrets::SecretOwner;
@@ -74,7 +76,8 @@ impl<A, F: Future<Output = Result<Response<A>, Status>>> Answer<A> for F {}
 #[derive(Clone, Debug)]
 pub struct Operator(Arc<Connection>);
 
-/// Which tasks to list. The default is all that the master remembers.
+/// Which tasks to list. The default is the live ones and those that ended lately.
+/// [`Operator::history`] has the rest.
 #[derive(Clone, Debug, Default)]
 pub struct TaskQuery {
     framework: String,

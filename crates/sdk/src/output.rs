@@ -40,6 +40,7 @@ pub struct OutputReader {
     patience: Duration,
     ready: VecDeque<Output>,
     done: bool,
+    why_partial: String,
 }
 
 impl OutputReader {
@@ -50,7 +51,14 @@ impl OutputReader {
             ..Default::default()
         };
         let patience = Duration::from_secs(if follow { 600 } else { 3 });
-        Self { operator, request, patience, ready: VecDeque::new(), done: false }
+        Self {
+            operator,
+            request,
+            patience,
+            ready: VecDeque::new(),
+            done: false,
+            why_partial: String::new(),
+        }
     }
 
     /// Sets how long [`next`](Self::next) keeps trying while the master or the task's agent is
@@ -93,6 +101,12 @@ impl OutputReader {
         self.done = false;
     }
 
+    /// Set once a read has returned only the end of a failed task's output, which the archive
+    /// keeps. It says why the rest cannot be had.
+    pub fn why_partial(&self) -> Option<&str> {
+        Some(&*self.why_partial).filter(|it| !it.is_empty())
+    }
+
     /// Returns the next piece of output, or `None` at the end. Each stream is in order, but the
     /// order between stdout and stderr is not preserved.
     ///
@@ -102,6 +116,7 @@ impl OutputReader {
             let read = || self.operator.read_output(self.request.clone());
             let response = dial::retry(self.patience, read).await?;
             self.request.tail_bytes = None;
+            self.why_partial = response.why_partial;
             self.done = response.caught_up && (response.ended || !self.request.wait);
             for (stream, chunk, offset) in [
                 (Stream::Stdout, response.stdout, &mut self.request.stdout_offset),

@@ -1,6 +1,6 @@
 //! `allot events` and the SDK's event stream, against a real master.
 
-use allot_sdk::{Framework, Operator, api};
+use allot_sdk::{Framework, Operator};
 use allot_tests::{Cluster, Process, Signal, within_deadline};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
@@ -88,7 +88,7 @@ async fn a_revocation_is_explained_and_says_who_lost_what_to_whom_and_why() {
 }
 
 #[test]
-fn a_follower_resumes_after_a_restart_and_says_that_it_may_have_missed_events() {
+fn a_follower_resumes_after_a_restart_and_misses_nothing() {
     let mut cluster = Cluster::with_master(&[]);
     let follower = cluster.spawn(["events", "-f", "--json", "--kind", "revocation"]);
     cluster.allot(["revocation", "off"]).success();
@@ -98,8 +98,7 @@ fn a_follower_resumes_after_a_restart_and_says_that_it_may_have_missed_events() 
     cluster.restart_master();
     cluster.allot(["revocation", "dry-run"]).success();
     let seen = followed(&cluster, &follower, "now dry-run");
-    assert_eq!(whats(&seen), ["mode", "missed", "mode"]);
-    assert_eq!(seen[1]["kind"], "missed");
+    assert_eq!(whats(&seen), ["mode", "mode"]);
     assert_eq!(
         events(&cluster, &format!("--kind revocation --after {}", first["id"].as_str().unwrap())),
         seen[1..]
@@ -107,8 +106,8 @@ fn a_follower_resumes_after_a_restart_and_says_that_it_may_have_missed_events() 
 }
 
 #[tokio::test]
-async fn a_watch_that_has_seen_no_event_still_learns_of_a_restart() {
-    let mut cluster = Cluster::with_master(&[]);
+async fn without_an_archive_a_watch_that_has_seen_no_event_still_learns_of_a_restart() {
+    let mut cluster = Cluster::with_master(&["--without-archive"]);
     let mut watch = Operator::connect(&cluster.address()).await.unwrap().watch_events(None);
     let first = within_deadline("the first batch", watch.next()).await.unwrap();
     assert_eq!((first.missed, first.caught_up, first.events.len()), (false, true, 0));
@@ -158,14 +157,15 @@ async fn churn(operator: &Operator, count: usize, reason_bytes: usize) {
 }
 
 #[tokio::test]
-async fn a_reader_that_never_reads_holds_nobody_up_and_is_told_what_it_missed() {
+async fn a_reader_that_never_reads_holds_nobody_up_and_misses_nothing() {
     let mut cluster = Cluster::with_master(&[]);
     (0..4).for_each(|_| _ = cluster.add_agent(&[]));
     let operator = Operator::connect(&cluster.address()).await.unwrap();
     let mut stuck = operator.watch_events(None);
-    within_deadline("the first batch", stuck.next()).await.unwrap();
+    let mut seen = within_deadline("the first batch", stuck.next()).await.unwrap().events;
 
-    // 8 MB are more than the buffers on the way hold, and the rest turns the journal over.
+    // 8 MB are more than the buffers on the way hold, and the rest is more than the master keeps
+    // in memory.
     churn(&operator, 1000, 2000).await;
     churn(&operator, 2500, 1).await;
     let kept = events(&cluster, "");
@@ -173,20 +173,19 @@ async fn a_reader_that_never_reads_holds_nobody_up_and_is_told_what_it_missed() 
     let page = operator.events(None).await.unwrap();
     assert_eq!((page.events.len(), page.caught_up), (250, false));
 
-    let mut since_gap: Option<Vec<api::ClusterEvent>> = None;
     within_deadline("the reader catches up", async {
-        while since_gap.as_ref().is_none_or(|events| events.len() < kept.len()) {
+        while seen.last().is_none_or(|it| kept[9999]["id"] != it.id) {
             let batch = stuck.next().await.unwrap();
-            if batch.missed {
-                since_gap = Some(Vec::new());
-            }
-            if let Some(events) = &mut since_gap {
-                events.extend(batch.events);
-            }
+            assert!(!batch.missed);
+            seen.extend(batch.events);
         }
     })
     .await;
-    assert!(since_gap.unwrap().iter().zip(&kept).all(|(event, kept)| kept["id"] == event.id));
+    assert!(seen.len() > 14_000);
+    assert!(
+        seen[seen.len() - 10_000..].iter().map(|it| &it.id).eq(kept.iter().map(|it| &it["id"]))
+    );
+    assert_eq!(events(&cluster, "--since 1h").len(), seen.len());
 }
 
 #[tokio::test]

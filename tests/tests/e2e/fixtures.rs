@@ -136,6 +136,14 @@ fn check_master(mut cluster: Cluster) {
     lists("tasks", json!({"state": "failed", "exit_code": 3}));
     lists("tasks", json!({"role": "eng", "hostname": "agent-0", "state": "killing"}));
     assert_eq!(cluster.json(["status"])["revocation"], "on");
+    for _ in 0..2 {
+        let history = cluster.list(["history", "--job", "ended"]);
+        assert_eq!((history.len(), &history[0]["exit_code"]), (1, &json!(3)), "{history:?}");
+        let usage = cluster.list(["usage", "--by", "job"]);
+        let ended = usage.iter().find(|it| it["name"] == "ended").unwrap();
+        assert!(ended["tasks"] == 1 && ended["allocated_cpu_seconds"].as_f64() > Some(0.0));
+        lead(&mut cluster);
+    }
     cluster.master.stop(Signal::SIGTERM).success();
 }
 
@@ -157,7 +165,7 @@ fn check_records(data_dir: &Path) {
     }
     for (key, value) in values {
         let key = String::from_utf8(key).unwrap();
-        if key != "cluster" {
+        if key != "cluster" && !key.starts_with("archive") {
             let record = Record::try_from(stored::Record::decode(&*value).unwrap()).unwrap();
             assert!(stored::Record::from(record).encoded_len() >= value.len(), "{key}");
         }

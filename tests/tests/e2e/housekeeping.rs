@@ -104,9 +104,9 @@ fn an_old_sandbox_goes_with_its_output_and_a_live_one_stays() {
         let answer = rig.ask(relayed_request::Request::ReadOutput(read.clone()));
         matches!(answer, relayed_response::Response::Error(_))
     });
-    let exists =
-        ["sandboxes/old", "stdout/old", "sandboxes/live"].map(|it| rig.data_dir.join(it).exists());
-    assert_eq!(exists, [false, false, true]);
+    let exists = |path| rig.data_dir.join(path).exists();
+    wait_until("its output is gone", || !exists("stdout/old"));
+    assert_eq!(["sandboxes/old", "sandboxes/live"].map(exists), [false, true]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! parallel.
 
 mod agent;
+mod archive;
 mod attach;
 mod backup;
 mod bad_input;
@@ -22,6 +23,7 @@ mod full_disk;
 mod gone;
 mod group;
 mod health;
+mod history;
 mod housekeeping;
 mod images;
 mod isolation;
@@ -51,6 +53,7 @@ mod rig;
 mod roles;
 mod run;
 mod run_features;
+mod sandbox_retention;
 mod schedulers;
 mod sdk;
 mod secrets;

@@ -206,7 +206,7 @@ async fn a_dry_run_reports_and_revokes_nothing() {
 
     let address = format!("http://{}", cluster.address());
     let mut client = OperatorClient::connect(address).await.unwrap();
-    let request = WatchEventsRequest { after: String::new(), follow: true };
+    let request = WatchEventsRequest { after: String::new(), follow: true, ..Default::default() };
     let mut batches = client.watch_events(request).await.unwrap().into_inner();
     let first = within_deadline("an event about revocation", async {
         loop {

@@ -259,7 +259,12 @@ impl Rig {
         path: &str,
         offset: u64,
     ) -> Result<v1::ReadFileResponse, tonic::Code> {
-        let read = v1::ReadFileRequest { task_id: id.into(), path: path.into(), offset };
+        let read = v1::ReadFileRequest {
+            task_id: id.into(),
+            path: path.into(),
+            offset,
+            ..Default::default()
+        };
         let request = Some(relayed_request::Request::ReadFile(read));
         let order = Some(agent_order::Order::Request(v1::RelayedRequest { id: 1, request }));
         self.send(v1::AgentOrder { order });

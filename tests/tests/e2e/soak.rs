@@ -9,7 +9,7 @@ use allot_tests::wait_until;
 use crate::isolation::cgroups_with;
 use crate::rig::{Rig, proc_file, script, task};
 
-/// The agent's bounded state fills during the whole test: the last 10,000 task ids, and the store's
+/// The agent's bounded state fills during the whole test: the ids of ended tasks, and the store's
 /// cache and write buffers. That adds 7 to 9 MiB and then stops. A leak of 700 bytes for each task
 /// would exceed this limit.
 const AGENT_GROWTH_KIB: u64 = 14 * 1024;

@@ -30,8 +30,7 @@ fn an_export_has_the_tasks_as_they_were_declared_with_the_agents_and_the_setting
 
     let dir = cluster.scratch().join("new/export");
     let said = cluster.allot(["trace", "export", dir.to_str().unwrap()]).success().stdout;
-    for note in ["4 tasks and 1 agent", "1 task still running", "still waiting", "history is full"]
-    {
+    for note in ["4 tasks and 1 agent", "1 task still running", "still waiting", "use --since"] {
         assert!(said.contains(note), "{said}");
     }
     let read = |name| fs::read_to_string(dir.join(name)).unwrap();

@@ -34,6 +34,7 @@ use crate::sandbox::cleanup::reserve_file::free_space_for_state;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::sandboxes;
 use crate::sandbox::space::MIN_OUTPUT;
+use crate::sandbox::worker::Worker;
 use crate::tasks::{ExecutorPolicy, TableConfig, TaskTable};
 use crate::{Config, Error};
 
@@ -198,11 +199,11 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
             .as_ref()
             .map_or(ExecutorPolicy::NATIVE, |it| it.executor_policy()),
     };
-    let table = TaskTable::recover(table_config, tasks, sandboxes::list(&dir)?);
+    let table = TaskTable::recover(table_config, tasks, Vec::new());
     config.images.check()?;
     let cache = Cache::open(&dir.images(), config.images, config.disk_reserve, detect::boot_id())
         .map_err(Error::io("open", &dir.images()))?;
-    let components = Components {
+    let mut components = Components {
         images: Images::new(cache.clone()),
         volumes: Volumes::recover(&dir, &table)?,
         instance: host::random_id().parse()?,
@@ -227,7 +228,7 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
                 has_reserve_file: !config.embedded,
             },
         ),
-        remover: sandboxes::start_remover(dir.clone())?,
+        sandbox_worker: Worker::start(dir.clone())?,
         launcher: Launcher {
             dir,
             users,
@@ -243,7 +244,25 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
         },
         info,
     };
+    recover_retired(&components.launcher.dir, &mut components.table, &mut components.housekeeper)?;
     Ok((components, credential, listener))
+}
+
+/// Finds the tasks that were retired before the agent started, by their sandboxes.
+fn recover_retired(
+    dir: &DataDir,
+    table: &mut TaskTable,
+    housekeeper: &mut Housekeeper,
+) -> Result<(), Error> {
+    for sandboxes::Found { task, modified, tenant } in sandboxes::recover(dir)? {
+        // A stored tenant shows that the sandbox was retired even if there is a record, which may
+        // be that of a later launch that was refused for its id.
+        if table.has_ended(task.as_str()).is_none_or(|has_ended| has_ended && tenant.is_some()) {
+            table.retired.insert(task.clone(), tenant.clone());
+            housekeeper.keep(task, tenant, modified);
+        }
+    }
+    Ok(())
 }
 
 fn warn_of_obstacles(dir: &DataDir, users: &Users) {

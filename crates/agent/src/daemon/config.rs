@@ -114,7 +114,7 @@ impl Config {
             health_interval: Duration::from_secs(30),
             health_timeout: Duration::from_secs(10),
             max_output: 128 * MIB,
-            keep_sandboxes: Duration::from_secs(7 * 24 * 3600),
+            keep_sandboxes: Duration::from_secs(90 * 24 * 3600),
             disk_reserve: 1024 * MIB,
             images: crate::ImageSettings::default(),
             embedded: false,

@@ -7,19 +7,20 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use allot_model::TaskId;
 use allot_model::units::format_size_rounded;
+use allot_model::{TaskId, Time};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, Sleep, sleep};
 
 use crate::Error;
 use crate::formats::{KillForDisk, Request};
+use crate::host::clock;
 use crate::host::condition::Conditions;
 use crate::host::overhead::OverheadMeter;
 use crate::image::Cache;
 use crate::sandbox::cleanup::disk::{Disk, DiskUsage};
 use crate::sandbox::cleanup::reserve_file;
-use crate::sandbox::cleanup::retention::Retention;
+use crate::sandbox::cleanup::retention::{MAX_KEPT, Retention};
 use crate::tasks::TaskTable;
 
 const PAUSE: Duration = Duration::from_secs(2);
@@ -34,6 +35,8 @@ pub(crate) struct Housekeeper {
     agents_in_process: NonZeroU16,
     /// Lent to the running round.
     carried: Carried,
+    /// For the next round: each task with its tenant and its end.
+    newly_retired: Vec<(TaskId, Option<Arc<str>>, Time)>,
     usage: DiskUsage,
     is_filling: bool,
     pub supervisor: Option<i32>,
@@ -53,6 +56,8 @@ struct Round {
     carried: Carried,
     usage: DiskUsage,
     removed: Vec<TaskId>,
+    /// The time taken to make way for new sandboxes. It does not lengthen the next pause.
+    making_way: Duration,
     to_kill: Vec<(TaskId, String)>,
 }
 
@@ -62,6 +67,7 @@ impl Housekeeper {
             usage: disk.empty_usage(),
             is_filling: false,
             carried: Carried::default(),
+            newly_retired: Vec::new(),
             // If the disk is already short of space, the first round starts at once.
             due: Box::pin(sleep(if disk.shortage().is_some() { Duration::ZERO } else { PAUSE })),
             disk,
@@ -71,6 +77,11 @@ impl Housekeeper {
             stuck: BTreeSet::new(),
             round: None,
         }
+    }
+
+    /// Takes charge of a retired task's files.
+    pub fn keep(&mut self, task: TaskId, tenant: Option<Arc<str>>, ended: Time) {
+        self.newly_retired.push((task, tenant, ended));
     }
 
     /// The bytes of sandbox and output of each task that the last round measured.
@@ -97,14 +108,15 @@ impl Housekeeper {
         };
         let round = running.await;
         self.round = None;
-        let Round { carried, usage, removed, to_kill } = round?;
+        let Round { carried, usage, removed, making_way, to_kill } = round?;
         self.is_filling = self.disk.is_filling(&self.usage, &usage, PAUSE);
         self.carried = carried;
         self.usage = usage;
         // On a full disk, the space of a task that has ended is needed at once.
         let is_urgent = self.is_filling || self.usage.space.is_exhausted();
         let min = if is_urgent { SHORT_PAUSE } else { PAUSE };
-        let pause = (self.due.deadline().elapsed() * 10).clamp(min, MAX_PAUSE);
+        let took = self.due.deadline().elapsed().saturating_sub(making_way);
+        let pause = (took * 10).clamp(min, MAX_PAUSE);
         self.due.as_mut().reset(Instant::now() + pause);
         table.retired.remove(&removed);
         for (id, why) in to_kill {
@@ -133,10 +145,9 @@ impl Housekeeper {
         conditions.warn("stuck", warning);
     }
 
-    fn begin(&mut self, table: &mut TaskTable, conditions: Conditions) -> JoinHandle<Round> {
+    fn begin(&mut self, table: &TaskTable, conditions: Conditions) -> JoinHandle<Round> {
         let live = table.disk_limits();
-        let ended = table.retired.oldest_first();
-        let newly_retired = table.retired.take_new();
+        let newly_retired = std::mem::take(&mut self.newly_retired);
         let mut carried = std::mem::take(&mut self.carried);
         let disk = self.disk.clone();
         let supervisor = self.supervisor;
@@ -148,9 +159,14 @@ impl Housekeeper {
         tokio::task::spawn_blocking(move || {
             // Images go before tasks' files, because they can be pulled again.
             images.sweep(SystemTime::now());
-            newly_retired.iter().for_each(|task| disk.stamp(task));
+            for (task, tenant, ended) in newly_retired {
+                carried.retention.keep(task, tenant, ended);
+            }
             disk.trim_output();
-            let removed = carried.retention.collect(&disk, ended);
+            let mut removed = carried.retention.collect(&disk, clock::now());
+            let begun = Instant::now();
+            removed.extend(carried.retention.limit_count(&disk.dir, MAX_KEPT));
+            let making_way = begun.elapsed();
             if disk.has_reserve_file {
                 reserve_file::keep(&disk.dir, disk.space());
             }
@@ -163,7 +179,7 @@ impl Housekeeper {
             if let Some(overhead) = carried.overhead_meter.measure(supervisor, agents) {
                 conditions.measured_overhead(overhead);
             }
-            Round { carried, usage, removed, to_kill }
+            Round { carried, usage, removed, making_way, to_kill }
         })
     }
 }

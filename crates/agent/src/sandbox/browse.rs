@@ -21,6 +21,7 @@ use crate::host::procfs::fd_path;
 use crate::host::users::Users;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::reads::refusal;
+use crate::sandbox::removals;
 
 const CHUNK_BYTES: u64 = 1024 * 1024;
 const CHUNK_ENTRIES: usize = 1000;
@@ -76,12 +77,14 @@ impl Browser {
     pub fn read(&self, request: &ReadFileRequest, max: u64) -> Result<ReadFileResponse, Refused> {
         let task = request.task_id.parse::<TaskId>();
         let task = task.map_err(|why| (Code::InvalidArgument, why.to_string()))?;
-        let sandbox = File::open(self.dir.sandbox(task.as_str())).map_err(|error| {
-            let why = "it has not started, or its files are no longer kept";
+        let path = self.dir.sandbox(task.as_str());
+        let removal = || removals::explain(&self.dir, task.as_str(), &request.tenant);
+        let sandbox = File::open(&path).map_err(|error| {
+            let why = "it has not started here, or its files were removed and the agent no \
+                       longer knows when";
+            let unknown = || format!("task {task} has no sandbox: {why}");
             match error.kind() {
-                ErrorKind::NotFound => {
-                    (Code::NotFound, format!("task {task} has no sandbox: {why}"))
-                }
+                ErrorKind::NotFound => (Code::NotFound, removal().unwrap_or_else(unknown)),
                 _ => (Code::Internal, format!("cannot open the sandbox of task {task}: {error}")),
             }
         })?;
@@ -98,6 +101,14 @@ impl Browser {
                 ErrorKind::Unsupported => Code::FailedPrecondition,
                 _ => Code::Internal,
             };
+            // The sandbox may have been emptied for a full disk, or removed during this read.
+            let is_empty = || !fs::read_dir(&path).is_ok_and(|mut it| it.next().is_some());
+            if code == Code::NotFound
+                && is_empty()
+                && let Some(why) = removal()
+            {
+                return (code, why);
+            }
             (code, format!("cannot read {:?} of task {task}: {error}", request.path))
         })
     }

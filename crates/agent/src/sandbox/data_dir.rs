@@ -18,6 +18,8 @@ pub(crate) const EXECUTORS: &str = "executors";
 pub(crate) const SCRATCH: &str = "scratch";
 /// Holds short links to the temporary directories in sandboxes.
 pub(crate) const TEMP_LINKS: &str = "tmp";
+/// Holds the tenant of each ended task that has a sandbox.
+const TENANTS: &str = "tenants";
 /// Holds a task's secrets. It exists only in that task's view of the data directory, in memory.
 pub(crate) const SECRETS: &str = "secrets";
 
@@ -68,7 +70,7 @@ impl DataDir {
             set_mode(root, mode | 0o011)?;
         }
         let outputs = Stream::BOTH.map(|stream| (dir.outputs(stream), 0o700));
-        let others = [(EXECUTORS, 0o755), (SCRATCH, 0o700), (TEMP_LINKS, 0o755)];
+        let others = [(EXECUTORS, 0o755), (SCRATCH, 0o700), (TEMP_LINKS, 0o755), (TENANTS, 0o700)];
         let others = others.map(|(name, mode)| (dir.0.join(name), mode));
         fs::create_dir_all(dir.sandboxes()).map_err(Error::io("create", &dir.sandboxes()))?;
         for (path, mode) in [(dir.supervisor(), 0o700)].iter().chain(&outputs).chain(&others) {
@@ -108,6 +110,15 @@ impl DataDir {
 
     pub fn sandbox(&self, task: &str) -> PathBuf {
         self.sandboxes().join(task)
+    }
+
+    pub fn tenants(&self) -> PathBuf {
+        self.0.join(TENANTS)
+    }
+
+    /// The newer file first.
+    pub fn removal_logs(&self) -> [PathBuf; 2] {
+        ["removed.log", "removed.log.1"].map(|name| self.0.join(name))
     }
 
     pub fn scratch(&self, task: &str) -> PathBuf {

@@ -14,8 +14,9 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::{Instant, timeout_at};
 use tonic::Code;
 
+use crate::sandbox::browse::Refused;
 use crate::sandbox::data_dir::{DataDir, Stream};
-use crate::sandbox::segments;
+use crate::sandbox::{removals, segments};
 
 const CHUNK_BYTES: u64 = 256 * 1024;
 const WAIT: Duration = Duration::from_secs(10);
@@ -29,9 +30,17 @@ const BUSY_READS: usize = 8;
 /// Whether a task has ended, or `None` while the agent does not know it.
 type Progress = Option<bool>;
 
+/// What the readers of a task know of it.
+#[derive(Clone)]
+struct Known {
+    progress: Progress,
+    /// Set if the task was launched after a read began, and so after the driver's check.
+    tenant: Option<Arc<str>>,
+}
+
 pub(crate) struct Reads {
     dir: DataDir,
-    watched: HashMap<TaskId, watch::Sender<Progress>>,
+    watched: HashMap<TaskId, watch::Sender<Known>>,
     open: Arc<Semaphore>,
     busy: Arc<Semaphore>,
 }
@@ -43,6 +52,15 @@ pub(crate) fn refusal(id: u64, code: Code, message: String) -> RelayedResponse {
     }
 }
 
+/// Refuses a read for `wanted` of files that are known to be another tenant's.
+pub(crate) fn check_tenant(task: &str, wanted: &str, actual: Option<&str>) -> Result<(), Refused> {
+    if wanted.is_empty() || actual.is_none_or(|it| it == wanted) {
+        return Ok(());
+    }
+    let why = format!("a later task with the same id has replaced the files of task {task}");
+    Err((Code::NotFound, why))
+}
+
 impl Reads {
     pub fn new(dir: DataDir) -> Self {
         let open = Semaphore::new(OPEN_READS).into();
@@ -50,10 +68,19 @@ impl Reads {
         Self { dir, watched: HashMap::new(), open, busy }
     }
 
-    /// Wakes the readers of a task that has been launched, has written or has ended.
+    /// Wakes the readers of a task that has been launched.
+    pub fn launched(&mut self, task: &str, tenant: Option<&Arc<str>>, progress: Progress) {
+        if let Some(readers) = self.watched.get(task) {
+            readers.send_modify(|known| *known = Known { progress, tenant: tenant.cloned() });
+        }
+        self.wake(task, progress);
+    }
+
+    /// Wakes the readers of a task that has written or has ended.
     pub fn wake(&mut self, task: &str, progress: Progress) {
         let Some(readers) = self.watched.get(task) else { return };
-        if readers.send(progress).is_err() || progress == Some(true) {
+        readers.send_modify(|known| known.progress = progress);
+        if readers.is_closed() || progress == Some(true) {
             self.watched.remove(task);
         }
     }
@@ -74,14 +101,20 @@ impl Reads {
         if self.watched.len() >= 2 * OPEN_READS {
             self.watched.retain(|_, readers| !readers.is_closed());
         }
-        let progress = match progress {
-            Some(true) => watch::channel(progress).1,
+        let known = Known { progress, tenant: None };
+        let known = match progress {
+            Some(true) => watch::channel(known).1,
             _ => {
-                self.watched.entry(task).or_insert_with(|| watch::Sender::new(progress)).subscribe()
+                let readers = self.watched.entry(task);
+                let readers = readers.or_insert_with(|| watch::Sender::new(known.clone()));
+                // An entry that nobody reads may be from an earlier task with this id.
+                if readers.is_closed() {
+                    readers.send_replace(known);
+                }
+                readers.subscribe()
             }
         };
-        let reader =
-            Reader { id, dir: self.dir.clone(), request, progress, busy: self.busy.clone() };
+        let reader = Reader { id, dir: self.dir.clone(), request, known, busy: self.busy.clone() };
         tokio::spawn(async move {
             tokio::select! {
                 () = reader.answer(&answers) => {}
@@ -97,43 +130,35 @@ struct Reader {
     id: u64,
     dir: DataDir,
     request: ReadOutputRequest,
-    progress: watch::Receiver<Progress>,
+    known: watch::Receiver<Known>,
     busy: Arc<Semaphore>,
 }
 
 impl Reader {
     async fn answer(mut self, answers: &mpsc::Sender<RelayedResponse>) {
         let begun = Instant::now();
-        let task = self.request.task_id.clone();
-        let _ = timeout_at(begun + WAIT_FOR_LAUNCH, self.progress.wait_for(Option::is_some)).await;
+        let launch = self.known.wait_for(|it| it.progress.is_some());
+        let _ = timeout_at(begun + WAIT_FOR_LAUNCH, launch).await;
         let mut may_wait = self.request.wait;
         loop {
             // Check this before reading, so that `ended` guarantees that the output is complete.
-            let Some(ended) = *self.progress.borrow_and_update() else {
-                let why = format!(
-                    "the agent has no output of task {task}: it did not run here, or its files were removed"
-                );
-                let _ = answers.send(refusal(self.id, Code::NotFound, why)).await;
-                return;
-            };
+            let known = self.known.borrow_and_update().clone();
             let Ok(busy) = self.busy.acquire().await else { return };
             let dir = self.dir.clone();
             let request = self.request.clone();
-            let read = tokio::task::spawn_blocking(move || read(&dir, &request, ended)).await;
-            let answer = match read.unwrap_or_else(|error| Err(error.into())) {
-                Ok(response) if may_wait && !ended && has_no_news(&self.request, &response) => {
+            let read = tokio::task::spawn_blocking(move || read_or_refuse(&dir, &request, &known));
+            let answer = match read.await.unwrap_or_else(|it| Err((Code::Internal, it.to_string())))
+            {
+                Ok(read) if may_wait && !read.ended && has_no_news(&self.request, &read) => {
                     drop(busy);
-                    let changed = timeout_at(begun + WAIT, self.progress.changed()).await;
+                    let changed = timeout_at(begun + WAIT, self.known.changed()).await;
                     may_wait = matches!(changed, Ok(Ok(())));
                     continue;
                 }
                 Ok(read) => {
                     RelayedResponse { id: self.id, response: Some(Response::ReadOutput(read)) }
                 }
-                Err(error) => {
-                    let why = format!("the agent cannot read the output of task {task}: {error}");
-                    refusal(self.id, Code::Internal, why)
-                }
+                Err((code, why)) => refusal(self.id, code, why),
             };
             let _ = answers.send(answer).await;
             return;
@@ -150,6 +175,34 @@ fn has_no_news(request: &ReadOutputRequest, response: &ReadOutputResponse) -> bo
         && is_unmoved(&response.stderr, request.stderr_offset)
 }
 
+fn read_or_refuse(
+    dir: &DataDir,
+    request: &ReadOutputRequest,
+    known: &Known,
+) -> Result<ReadOutputResponse, Refused> {
+    let task = &request.task_id;
+    check_tenant(task, &request.tenant, known.tenant.as_deref())?;
+    let removal = || removals::explain(dir, task, &request.tenant);
+    let Some(ended) = known.progress else {
+        let why =
+            "it did not run here, or its files were removed and the agent no longer knows when";
+        let unknown = || format!("the agent has no output of task {task}: {why}");
+        return Err((Code::NotFound, removal().unwrap_or_else(unknown)));
+    };
+    let response = read(dir, request, ended);
+    // The task table learns of a removal only later. Until then, removed output must not pass for
+    // empty output. A removal begins with the sandbox, so look for that after the read.
+    if ended
+        && !dir.sandbox(task).exists()
+        && let Some(why) = removal()
+    {
+        return Err((Code::NotFound, why));
+    }
+    response.map_err(|error| {
+        (Code::Internal, format!("the agent cannot read the output of task {task}: {error}"))
+    })
+}
+
 fn read(dir: &DataDir, request: &ReadOutputRequest, ended: bool) -> io::Result<ReadOutputResponse> {
     let mut caught_up = true;
     let mut chunk = |stream, offset: u64| -> io::Result<_> {
@@ -161,7 +214,7 @@ fn read(dir: &DataDir, request: &ReadOutputRequest, ended: bool) -> io::Result<R
     };
     let stdout = chunk(Stream::Stdout, request.stdout_offset)?;
     let stderr = chunk(Stream::Stderr, request.stderr_offset)?;
-    Ok(ReadOutputResponse { stdout, stderr, caught_up, ended })
+    Ok(ReadOutputResponse { stdout, stderr, caught_up, ended, why_partial: String::new() })
 }
 
 #[cfg(test)]
@@ -198,6 +251,23 @@ mod tests {
             [0, CHUNK_BYTES, u64::MAX].map(got),
             [(CHUNK_BYTES, false), (5, true), (0, true)]
         );
+    }
+
+    #[test]
+    fn removed_output_is_explained_and_another_tenants_is_refused() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = DataDir::prepare(root.path(), false).unwrap();
+        let request = ReadOutputRequest { tenant: "ann".into(), ..request(0) };
+        let why = |progress, tenant: Option<&str>| {
+            let known = Known { progress, tenant: tenant.map(Into::into) };
+            read_or_refuse(&dir, &request, &known).unwrap_err().1
+        };
+        assert!(why(None, None).contains("did not run here"));
+        assert!(why(Some(false), Some("bob")).contains("with the same id"));
+        let reason = removals::Why::DiskNearlyFull;
+        removals::record(&dir, "t", Some("ann"), Default::default(), reason).unwrap();
+        assert!(why(None, None).contains("nearly full"));
+        assert!(why(Some(true), None).contains("nearly full"));
     }
 
     #[tokio::test]

@@ -1,19 +1,20 @@
 //! Sandboxes: the path of `TMPDIR`, listing sandboxes at start-up, and removing a task's files.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::Arc;
 
-use allot_model::TaskId;
+use allot_model::{TaskId, Time};
 use ring::digest::{SHA256, digest};
 use tracing::warn;
 
 use crate::Error;
 use crate::sandbox::data_dir::{DataDir, Stream, TEMP_LINKS};
-use crate::sandbox::segments;
 use crate::sandbox::tree::{remove_tree, unless_absent};
+use crate::sandbox::{segments, tenants};
 
 /// The directory in a task's sandbox that `TMPDIR` names.
 pub const TEMP_DIR: &str = ".tmp";
@@ -41,16 +42,46 @@ pub(crate) fn make_temp_link(link: &Path, sandbox: &Path) -> io::Result<()> {
 /// Marks an ended task's sandbox with the sticky bit, which has no other effect with this mode.
 const ENDED_MODE: u32 = 0o1700;
 
+/// A sandbox on disk. Its task may still be running.
+pub(crate) struct Found {
+    pub task: TaskId,
+    /// For a retired task, this is when it ended.
+    pub modified: Time,
+    /// Known only for a retired task.
+    pub tenant: Option<Arc<str>>,
+}
+
 /// The tasks that have a sandbox, oldest first.
-pub(crate) fn list(dir: &DataDir) -> Result<Vec<TaskId>, Error> {
+fn list(dir: &DataDir) -> Result<Vec<Found>, Error> {
     let path = dir.sandboxes();
     let entries = fs::read_dir(&path).map_err(Error::io("list", &path))?.flatten();
-    let with_age = |entry: fs::DirEntry| {
-        Some((entry.metadata().ok()?.modified().ok()?, entry.file_name().to_str()?.parse().ok()?))
+    let describe = |entry: fs::DirEntry| {
+        let task: TaskId = entry.file_name().to_str()?.parse().ok()?;
+        let modified = entry.metadata().ok()?.modified().ok()?.into();
+        Some(Found { tenant: tenants::read(dir, task.as_str()), task, modified })
     };
-    let mut found: Vec<(_, TaskId)> = entries.filter_map(with_age).collect();
-    found.sort_unstable();
-    Ok(found.into_iter().map(|(_, id)| id).collect())
+    let mut found: Vec<_> = entries.filter_map(describe).collect();
+    found.sort_unstable_by_key(|it| it.modified);
+    Ok(found)
+}
+
+/// Finishes the removals that the last agent left half done, and lists the sandboxes, oldest first.
+pub(crate) fn recover(dir: &DataDir) -> Result<Vec<Found>, Error> {
+    let found = list(dir)?;
+    let tasks: HashSet<_> = found.iter().map(|it| it.task.as_str()).collect();
+    for entry in fs::read_dir(dir.sandboxes()).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let task = name.to_str().and_then(|it| it.strip_suffix('+')?.parse::<TaskId>().ok());
+        let Some(task) = task else { continue };
+        let is_reused = tasks.contains(task.as_str());
+        let removed =
+            if is_reused { remove_tree(&entry.path()) } else { remove(dir, task.as_str()) };
+        if let Err(error) = removed {
+            warn!("cannot remove the files of task {task}: {error}");
+        }
+    }
+    tenants::remove_orphans(dir, |task| tasks.contains(task));
+    Ok(found)
 }
 
 /// Lets an agent that cannot open its store see that the task has ended. It needs no disk space.
@@ -63,23 +94,7 @@ pub(crate) fn marked_as_ended(dir: &DataDir) -> Vec<TaskId> {
         let sandbox = fs::symlink_metadata(dir.sandbox(task.as_str()));
         sandbox.is_ok_and(|it| it.permissions().mode() & 0o7777 == ENDED_MODE)
     };
-    list(dir).unwrap_or_default().into_iter().filter(is_marked).collect()
-}
-
-/// Starts a thread that removes the files of the tasks sent to it, until the sender is dropped.
-pub(crate) fn start_remover(dir: DataDir) -> Result<mpsc::Sender<TaskId>, Error> {
-    let (sender, tasks) = mpsc::channel::<TaskId>();
-    let path = dir.sandboxes();
-    let failed = Error::io("start the thread that cleans", &path);
-    let work = move || {
-        for task in tasks {
-            if let Err(error) = remove(&dir, task.as_str()) {
-                warn!("cannot remove the files of task {task}: {error}");
-            }
-        }
-    };
-    std::thread::Builder::new().name("sandboxes".into()).spawn(work).map_err(failed)?;
-    Ok(sender)
+    list(dir).unwrap_or_default().into_iter().map(|it| it.task).filter(is_marked).collect()
 }
 
 /// Renames the directory first, because the supervisor may be renaming it for another task.
@@ -91,6 +106,10 @@ pub(crate) fn remove_scratch(dir: &DataDir, task: &str) -> io::Result<()> {
 }
 
 pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
+    // Readers see all files go at once, and never a part of them. A full disk may refuse the new
+    // name, and the sandbox is then removed under its own.
+    let renamed = dir.sandbox(&format!("{task}+"));
+    let _ = fs::rename(dir.sandbox(task), &renamed);
     // A scratch directory remains only if the supervisor kept it as a spare, or died.
     remove_scratch(dir, task)?;
     for stream in Stream::BOTH {
@@ -99,7 +118,9 @@ pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
     }
     unless_absent(fs::remove_file(link_path(dir, task)))?;
     // The sandbox goes last, because a restarted agent finds the task's other files by it.
-    unless_absent(remove_tree(&dir.sandbox(task))).map(drop)
+    unless_absent(remove_tree(&dir.sandbox(task)))?;
+    unless_absent(remove_tree(&renamed))?;
+    unless_absent(fs::remove_file(dir.tenants().join(task))).map(drop)
 }
 
 #[cfg(test)]
@@ -107,6 +128,27 @@ mod tests {
     use std::fs::Permissions;
 
     use super::*;
+
+    #[test]
+    fn recovery_finds_tenants_and_finishes_a_removal() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = DataDir::prepare(root.path(), false).unwrap();
+        for name in ["new", "old", "half+"] {
+            fs::create_dir(dir.sandbox(name)).unwrap();
+        }
+        fs::write(dir.output("half", Stream::Stdout), "text").unwrap();
+        for task in ["new", "half", "orphan"] {
+            tenants::write(&dir, task, "/web").unwrap();
+        }
+
+        let found = recover(&dir).unwrap();
+        let mut found =
+            Vec::from_iter(found.iter().map(|it| (it.task.as_str(), it.tenant.as_deref())));
+        found.sort_unstable();
+        assert_eq!(found, [("new", Some("/web")), ("old", None)]);
+        assert_eq!(fs::read_dir(dir.tenants()).unwrap().count(), 1);
+        assert!(!dir.sandbox("half+").exists() && !dir.output("half", Stream::Stdout).exists());
+    }
 
     #[test]
     fn a_sandbox_goes_with_its_read_only_parts_and_without_what_it_links_to() {
@@ -121,10 +163,10 @@ mod tests {
         fs::set_permissions(&cache, Permissions::from_mode(0o500)).unwrap();
         fs::write(dir.output("t", Stream::Stderr), "text").unwrap();
         make_temp_link(&link_path(&dir, "t"), &dir.sandbox("t")).unwrap();
-        assert_eq!(list(&dir).unwrap(), ["t".parse().unwrap()]);
+        assert_eq!(list(&dir).unwrap().len(), 1);
 
         remove(&dir, "t").unwrap();
-        assert_eq!(list(&dir).unwrap(), []);
+        assert_eq!(fs::read_dir(dir.sandboxes()).unwrap().count(), 0);
         assert!(!link_path(&dir, "t").is_symlink());
         assert!(kept.join("inner").exists() && !dir.output("t", Stream::Stderr).exists());
     }

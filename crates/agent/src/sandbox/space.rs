@@ -13,6 +13,7 @@ const STATE_BYTES: u64 = 8 * MIB;
 /// Below the reserve, one stream may keep at most a sixteenth of the free space. Some space then
 /// stays free, however many tasks write.
 const PARTS: u64 = 16;
+const ENOUGH_INODES: libc::fsfilcnt_t = 100_000;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Space {
@@ -41,6 +42,11 @@ impl Space {
         self.free < self.for_state()
     }
 
+    /// Whether less than a quarter of the disk is free.
+    pub fn is_low(self) -> bool {
+        self.free < self.total / 4
+    }
+
     /// How much of a stream to keep now. `limit` applies in full only while the reserve is free.
     pub fn output_limit(self, limit: u64, reserve: u64) -> u64 {
         if self.free >= reserve {
@@ -49,6 +55,13 @@ impl Space {
         let part = self.free.saturating_sub(self.for_state()) / PARTS;
         limit.min(part.max(MIN_OUTPUT))
     }
+}
+
+/// Whether the file system has under 5% of its inodes free, and under [`ENOUGH_INODES`]. One that
+/// makes inodes as it needs them reports a total of zero, and is never short.
+pub(crate) fn has_few_inodes(path: &Path) -> bool {
+    nix::sys::statvfs::statvfs(path)
+        .is_ok_and(|disk| disk.files_available() < (disk.files() / 20).min(ENOUGH_INODES))
 }
 
 /// How far a task with backpressure may write ahead of its reader, given its output limit.

@@ -24,7 +24,7 @@
 //! | `executor_tasks` | The life of a task that runs in an executor |
 //! | `gateway_updates` | How the updates of a gateway's executors are numbered and passed on |
 //! | `volumes` | When a launch that waits for its volumes goes ahead |
-//! | `retired` | Which ended tasks keep their files |
+//! | `retired` | Which ended tasks still have files, and whose they are |
 //! | `record`, `view` | A task's stored form, and read-only queries |
 
 #![allow(missing_docs)]
@@ -46,6 +46,7 @@ mod view;
 mod volumes;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::{Enforcement, Reason, TaskId, TaskState, TaskStatus};
@@ -143,6 +144,8 @@ enum SupervisorState {
 #[derive(Default)]
 struct Task {
     record: TaskRecord,
+    /// Unknown if the master sent no origin, or only a kill.
+    tenant: Option<Arc<str>>,
     /// The launch, while it waits for a commit or for a supervisor.
     pending_launch: Option<Box<Launch>>,
     /// A copy of the launch, from when it is sent until the supervisor first reports on the task.
@@ -184,7 +187,7 @@ impl Task {
 }
 
 impl TaskTable {
-    /// Rebuilds the table from the stored records. `sandboxes` are those on disk, oldest first.
+    /// Rebuilds the table from the stored records. `sandboxes` are those on disk.
     pub fn recover(
         config: TableConfig,
         records: Vec<(TaskId, TaskRecord)>,
@@ -194,6 +197,7 @@ impl TaskTable {
             health: HealthProgress::recover(&record),
             kill_requested: record.health.as_ref().is_some_and(|health| health.fatal.is_some()),
             is_stored: true,
+            tenant: registration::stored_tenant(&record.assignment),
             // Only a gateway changes the grace period, and the supervisor may not have heard of it.
             grace_changed: record.gateway.is_some(),
             record,
@@ -201,13 +205,12 @@ impl TaskTable {
         };
         let tasks: BTreeMap<_, _> =
             records.into_iter().map(|(id, record)| (id, recover(record))).collect();
-        let mut effects = Effects::default();
         let mut retired = RetiredTasks::default();
         for id in sandboxes.into_iter().filter(|id| !tasks.contains_key(id)) {
-            effects.discard.extend(retired.insert(id));
+            retired.insert(id, None);
         }
         Self {
-            effects,
+            effects: Effects::default(),
             retired,
             config,
             executors: Executors::recover(&tasks),

@@ -86,6 +86,7 @@ impl TaskTable {
     ) {
         let id = assignment.task.id.clone();
         let summary = registration::summarize(&assignment);
+        let tenant = registration::tenant(&assignment);
         let gateway = self.gateway_record(&assignment);
         if self.tasks.contains_key(&id) {
             // A repeat, or a launch that its kill has overtaken. Neither may start anything.
@@ -100,6 +101,7 @@ impl TaskTable {
         }
         if let Some(task) = self.tasks.get_mut(&id).filter(|it| it.record.assignment.is_empty()) {
             task.record.assignment = summary;
+            task.tenant = tenant;
             task.record.gateway = gateway.map(|mut gateway| {
                 let user = task.pending_launch.as_ref().and_then(|launch| launch.user.as_ref());
                 gateway.uid = user.map_or(gateway.uid, |user| user.uid);
@@ -250,10 +252,10 @@ impl TaskTable {
         // A task in an executor has no files, so it does not take a place among the retired.
         if record.ended
             && record.unacknowledged.is_empty()
-            && let Some(Task { record, .. }) = self.tasks.remove(&id)
+            && let Some(Task { record, tenant, .. }) = self.tasks.remove(&id)
             && record.in_executor.is_none()
         {
-            self.effects.discard.extend(self.retired.retire(id.clone(), record.gateway));
+            self.retired.retire(id.clone(), tenant, record.gateway);
         }
         self.commits.changed.insert(id);
     }

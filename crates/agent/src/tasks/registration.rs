@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use allot_model::agent::{Assignment, HeldTask};
-use allot_model::{TaskStatus, limits};
+use allot_model::{TaskStatus, limits, records};
 use allot_proto::v1;
 use prost::Message;
 
@@ -22,6 +22,16 @@ pub(super) fn summarize(assignment: &Assignment) -> Arc<[u8]> {
     assignment.task.drop_inputs();
     assignment.secrets = Default::default();
     v1::Assignment::from(assignment).encode_to_vec().into()
+}
+
+pub(super) fn tenant(assignment: &Assignment) -> Option<Arc<str>> {
+    let origin = assignment.origin.as_ref()?;
+    Some(records::tenant(origin.principal.as_ref(), &origin.role).into())
+}
+
+/// The tenant in a summary that [`summarize`] has made.
+pub(super) fn stored_tenant(summary: &[u8]) -> Option<Arc<str>> {
+    tenant(&v1::Assignment::decode(summary).ok()?.try_into().ok()?)
 }
 
 impl TaskTable {

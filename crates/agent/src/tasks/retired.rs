@@ -1,48 +1,45 @@
 //! Retired tasks: those whose end the master has acknowledged, and whose files are still on disk.
 //!
-//! They have no record. A restarted agent finds them by their sandboxes. Their ids are refused.
+//! They have no record. A restarted agent finds them by their sandboxes. Their ids are refused, so
+//! no task gets the files of another. Housekeeping decides when they go, and bounds their number.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use allot_model::TaskId;
 
 use crate::formats::GatewayRecord;
 
-pub(super) const MAX_RETIRED: usize = 10_000;
 /// How many of them can still be found under the names that a gateway gave them.
 const MAX_GATEWAY_RECORDS: usize = 1000;
 
 #[derive(Default)]
 pub struct RetiredTasks {
-    /// Oldest first.
-    order: VecDeque<TaskId>,
-    ids: HashSet<TaskId>,
+    /// Each task with its tenant, if that is known.
+    tenants: HashMap<TaskId, Option<Arc<str>>>,
     /// Retired since the last call of `take_new`.
-    new: Vec<TaskId>,
+    new: Vec<(TaskId, Option<Arc<str>>)>,
     /// Oldest first.
     gateway_records: VecDeque<(TaskId, Box<GatewayRecord>)>,
 }
 
 impl RetiredTasks {
-    /// Returns the oldest task if it has to make way. Its files must then be removed.
-    pub(super) fn insert(&mut self, id: TaskId) -> Option<TaskId> {
-        if self.ids.insert(id.clone()) {
-            self.order.push_back(id);
-        }
-        if self.order.len() <= MAX_RETIRED {
-            return None;
-        }
-        let oldest = self.order.pop_front()?;
-        self.ids.remove(&oldest);
-        Some(oldest)
+    /// Adds a task that was retired before the agent started.
+    pub fn insert(&mut self, id: TaskId, tenant: Option<Arc<str>>) {
+        self.tenants.insert(id, tenant);
     }
 
-    /// As `insert`, for a task that has only now been acknowledged.
+    /// Adds a task that has only now been acknowledged.
     pub(super) fn retire(
         &mut self,
         id: TaskId,
+        tenant: Option<Arc<str>>,
         gateway: Option<Box<GatewayRecord>>,
-    ) -> Option<TaskId> {
+    ) {
+        // This launch was refused for its id. The files are those of the earlier task.
+        if self.contains(id.as_str()) {
+            return;
+        }
         if let Some(mut gateway) = gateway {
             gateway.annotation = Vec::new();
             if self.gateway_records.len() == MAX_GATEWAY_RECORDS {
@@ -50,32 +47,36 @@ impl RetiredTasks {
             }
             self.gateway_records.push_back((id.clone(), gateway));
         }
-        self.new.push(id.clone());
-        self.insert(id)
+        self.new.push((id.clone(), tenant.clone()));
+        self.insert(id, tenant);
     }
 
     pub fn contains(&self, id: &str) -> bool {
-        self.ids.contains(id)
+        self.tenants.contains_key(id)
     }
 
-    pub fn oldest_first(&self) -> Vec<TaskId> {
-        self.order.iter().cloned().collect()
+    /// `None` unless the task is retired.
+    pub(super) fn tenant(&self, id: &str) -> Option<&Option<Arc<str>>> {
+        self.tenants.get(id)
     }
 
-    pub fn take_new(&mut self) -> Vec<TaskId> {
+    /// The newly retired tasks, each with its tenant.
+    pub fn take_new(&mut self) -> Vec<(TaskId, Option<Arc<str>>)> {
         std::mem::take(&mut self.new)
     }
 
     /// Forgets tasks whose files have been removed.
     pub fn remove(&mut self, tasks: &[TaskId]) {
-        if tasks.iter().filter(|id| self.ids.remove(*id)).count() > 0 {
-            self.order.retain(|id| self.ids.contains(id));
+        for id in tasks {
+            self.tenants.remove(id);
+        }
+        if !tasks.is_empty() {
+            self.gateway_records.retain(|(id, _)| self.tenants.contains_key(id));
         }
     }
 
     /// The latest ones that came through a gateway, oldest first, without their annotations.
     pub fn gateway_records(&self) -> impl Iterator<Item = (&TaskId, &GatewayRecord)> {
-        let kept = self.gateway_records.iter().filter(|(id, _)| self.ids.contains(id));
-        kept.map(|(id, record)| (id, &**record))
+        self.gateway_records.iter().map(|(id, record)| (id, &**record))
     }
 }

@@ -5,7 +5,6 @@ use std::mem::take;
 use allot_model::agent::{Assignment, Order};
 use allot_model::{Command, Reason, Resources, TaskSpec, Time};
 
-use super::retired::MAX_RETIRED;
 use super::*;
 use crate::formats::{Cause, End, Notice, Started};
 
@@ -207,15 +206,25 @@ fn a_new_supervisor_gets_what_waited_and_is_never_asked_to_start_a_task_again() 
 }
 
 #[test]
-fn the_oldest_sandboxes_go_and_a_held_tasks_stays() {
-    let sandboxes = (0..MAX_RETIRED + 2).map(|number| id(&format!("t{number}"))).collect();
+fn a_sandbox_without_a_record_is_that_of_an_ended_task() {
     let records = vec![(id("t0"), TaskRecord::default())];
-    let table = TaskTable::recover(TableConfig::new("boot"), records, sandboxes);
-    assert_eq!(table.effects.discard, [id("t1")]);
+    let table = TaskTable::recover(TableConfig::new("boot"), records, vec![id("t0"), id("t1")]);
     assert_eq!(
         ["t0", "t1", "t2"].map(|task| table.has_ended(task)),
-        [Some(false), None, Some(true)]
+        [Some(false), Some(true), None]
     );
+}
+
+#[test]
+fn a_launch_with_a_retired_id_is_dropped_and_leaves_the_files_to_their_tenant() {
+    let mut table = supervised();
+    table.retired.insert(id("t"), Some("ann".into()));
+    launch(&mut table, "t");
+    assert_eq!(table.has_ended("t"), Some(true));
+    assert_eq!(table.tenant_of_files("t"), Some(&"ann".into()));
+    table.acknowledge(id("t"), 1);
+    assert_eq!(table.tenant_of_files("t"), Some(&"ann".into()));
+    assert!(table.retired.take_new().is_empty());
 }
 
 #[test]

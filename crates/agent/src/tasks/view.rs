@@ -1,6 +1,7 @@
 //! Read-only queries of the table, for the daemon and for gateways.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use allot_model::{Outcome, TaskId, TaskStatus};
 
@@ -111,6 +112,12 @@ impl TaskTable {
     pub fn has_ended(&self, id: &str) -> Option<bool> {
         let recorded = self.tasks.get(id).map(|task| task.record.ended);
         recorded.or(self.retired.contains(id).then_some(true))
+    }
+
+    /// Whose files those under this id are, if that is known. A retired task comes first, because
+    /// a later launch with its id is refused and has no files.
+    pub fn tenant_of_files(&self, id: &str) -> Option<&Arc<str>> {
+        self.retired.tenant(id).or_else(|| Some(&self.tasks.get(id)?.tenant))?.as_ref()
     }
 
     pub fn end_counts(&self) -> EndCounts {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use allot_json::Timestamp;
 use allot_master::SECRETS_KEY_FILE;
 use allot_master::backup::{self, Destination, Summary};
+use anyhow::Context;
 
 use super::output;
 use crate::failure::escaped;
@@ -12,7 +13,7 @@ use crate::target::TargetFlags;
 
 #[derive(clap::Subcommand)]
 pub enum Operation {
-    /// Write the cluster's state to a file that only you can read, and verify it
+    /// Write the cluster's state and archive to a file that only you can read, and verify it
     #[command(after_help = "Examples:\n  allot backup save monday.allot\n  \
         allot backup save last.allot --data-dir /var/lib/allot-master")]
     Save {
@@ -42,11 +43,15 @@ pub async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Resu
     match operation {
         Operation::Save { file, data_dir, force } => {
             let destination = Destination::new(&file, force)?;
-            let bytes = match data_dir {
-                Some(dir) => backup::of_directory(&dir)?,
-                None => target.resolve()?.operator().await?.save_backup().await?,
-            };
-            let summary = describe(&destination.save(bytes)?);
+            match data_dir {
+                Some(dir) => backup::of_directory(&dir, &destination)?,
+                None => {
+                    let operator = target.resolve()?.operator().await?;
+                    let written = operator.save_backup_to(destination.file()).await?;
+                    written.with_context(|| format!("cannot write {}", file.display()))?;
+                }
+            }
+            let summary = describe(&destination.finish()?);
             output::line(format_args!("saved and verified {}: {summary}", shown(file)))
         }
         Operation::Restore { file, data_dir } => {

@@ -3,7 +3,7 @@
 use allot_json::{Event, Timestamp};
 use allot_sdk::{Operator, api};
 
-use super::output::{self, Format};
+use super::output::{self, Format, JsonArray};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -12,12 +12,13 @@ Examples:
   allot events -f --agent n1
   allot events -f --json --after e3-1200 | jq -r .message
 
-The master keeps the last 10,000 events since its start. An entry of the kind `missed` marks
-where some may have been lost, and is shown whatever the filters.";
+Without --since or --after, this starts with the latest 10,000 events that match. An entry of the
+kind `missed` marks where some may have been lost, and is shown whatever the filters.";
+const KINDS: [&str; 8] =
+    ["task", "agent", "framework", "rescind", "revocation", "job", "master", "admin"];
+const LATEST: u32 = 10_000;
 
-const KINDS: [&str; 7] = ["task", "agent", "framework", "rescind", "revocation", "master", "admin"];
-
-/// Show the event log: changes to tasks, agents and frameworks, rescinds and revocations
+/// Show the event log: changes to tasks, jobs, agents and frameworks, rescinds and revocations
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -27,6 +28,9 @@ pub struct Args {
     /// Start after the event with this id
     #[arg(long, value_name = "CURSOR")]
     after: Option<String>,
+    /// Start at this time: 7d, 36h, yesterday, 2026-03-01 or 2026-03-01T14:30, in local time
+    #[arg(long, value_name = "TIME", value_parser = super::period::time, conflicts_with = "after")]
+    since: Option<u64>,
     /// Only these kinds
     #[arg(long, value_name = "KIND,...", value_delimiter = ',', value_parser = KINDS)]
     kind: Vec<String>,
@@ -39,6 +43,9 @@ pub struct Args {
     /// Only events of the task with this exact id
     #[arg(long, value_name = "TASK")]
     task: Option<String>,
+    /// Only the runs and updates of the job with this exact name
+    #[arg(long, value_name = "NAME")]
+    job: Option<String>,
     #[command(flatten)]
     format: Format,
 }
@@ -51,12 +58,31 @@ fn line(event: &Event) -> String {
 }
 
 impl Args {
+    fn request(&self) -> api::WatchEventsRequest {
+        let filter = api::EventFilter {
+            kinds: self.kind.clone(),
+            framework_name: self.framework.clone().unwrap_or_default(),
+            hostname: self.agent.clone().unwrap_or_default(),
+            task_id: self.task.clone().unwrap_or_default(),
+            job: self.job.clone().unwrap_or_default(),
+        };
+        api::WatchEventsRequest {
+            after: self.after.clone().unwrap_or_default(),
+            since_unix_micros: self.since,
+            latest: self.since.is_none().then_some(LATEST),
+            filter: Some(filter),
+            follow: self.follow,
+        }
+    }
+
+    /// A master that has no archive does not filter.
     fn wants(&self, event: &api::ClusterEvent) -> bool {
         let is = |wanted: &Option<String>, found| wanted.as_ref().is_none_or(|it| it == found);
         (self.kind.is_empty() || self.kind.contains(&event.kind))
             && (is(&self.framework, &event.framework_name) || is(&self.framework, &event.claimant))
             && is(&self.agent, &event.hostname)
             && is(&self.task, &event.task_id)
+            && is(&self.job, &event.job)
     }
 
     fn select(&self, batch: api::EventBatch) -> impl Iterator<Item = Event> {
@@ -69,26 +95,26 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     if args.follow {
         return follow(operator, &args).await;
     }
-    let mut events = Vec::new();
-    let mut after = args.after.clone();
+    let mut array = JsonArray::default();
+    let mut request = args.request();
     loop {
-        let page = operator.events(after.as_deref()).await?;
+        let page = operator.events_for(&request).await?;
         let caught_up = page.caught_up;
-        after = Some(page.cursor.clone());
-        events.extend(args.select(page));
-        if caught_up {
-            break;
+        request.after.clone_from(&page.cursor);
+        let events = Vec::from_iter(args.select(page));
+        if args.format.json {
+            array.print(&events)?;
+        } else {
+            events.iter().try_for_each(|event| output::line(line(event)))?;
         }
-    }
-    if args.format.json {
-        output::json(&events)
-    } else {
-        events.iter().try_for_each(|event| output::line(line(event)))
+        if caught_up {
+            return if args.format.json { array.end() } else { Ok(()) };
+        }
     }
 }
 
 async fn follow(operator: &Operator, args: &Args) -> anyhow::Result<()> {
-    let mut watch = operator.watch_events(args.after.as_deref());
+    let mut watch = operator.watch_events_for(args.request());
     loop {
         for event in args.select(watch.next().await?) {
             if args.format.json {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use allot_sdk::{Operator, Output, Stream, TaskId};
+use allot_sdk::{ErrorCode, Operator, Output, Stream, TaskId};
 
 use super::output;
 use crate::run::gaps::{lost, lost_end};
@@ -24,7 +24,16 @@ pub struct Args {
 }
 
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
-    let id = operator.task(&args.task).await?.id.parse()?;
+    let id = match operator.task(&args.task).await {
+        // The name of a job is a prefix of all its tasks' ids.
+        Err(error) if error.code() == ErrorCode::AmbiguousName => {
+            if !operator.job(&args.task).await.is_ok_and(|job| job.name == args.task) {
+                return Err(error.into());
+            }
+            super::job::latest_task(operator, &args.task, None).await?
+        }
+        found => found?.id.parse()?,
+    };
     print(operator, &id, args.follow).await
 }
 
@@ -35,13 +44,17 @@ pub async fn print(operator: &Operator, id: &TaskId, follow: bool) -> anyhow::Re
     let mut passed = 0;
     while let Some(Output { stream, data, skipped, .. }) = reader.next().await? {
         passed += skipped + data.len() as u64;
-        if skipped > 0 {
+        if skipped > 0 && reader.why_partial().is_none() {
             tracing::warn!("{}", lost(stream, skipped));
         }
         match stream {
             Stream::Stdout => output::bytes(io::stdout(), &data)?,
             Stream::Stderr => output::bytes(io::stderr(), &data)?,
         }
+    }
+    if let Some(why) = reader.why_partial() {
+        let kept = "this is from the archive, which keeps the last 16 KiB of each stream";
+        tracing::warn!("{}; {kept}", crate::failure::escaped(why));
     }
     if follow {
         written = written_bytes(operator, id).await;

@@ -3,6 +3,7 @@
 mod agents;
 mod backup;
 mod capacity;
+mod cells;
 mod cp;
 mod demo;
 mod dev;
@@ -11,6 +12,7 @@ mod events;
 mod exec;
 mod explain;
 mod format;
+mod history;
 mod init;
 mod job;
 mod listings;
@@ -19,8 +21,10 @@ mod maintenance;
 mod manuals;
 mod masters;
 pub(crate) mod output;
+mod period;
 mod reservations;
 mod roles;
+mod samples;
 mod secrets;
 mod shut_out;
 mod sim;
@@ -96,6 +100,8 @@ enum Operation {
     #[command(after_help = "Examples:\n  allot roles\n  allot roles --json | jq '.[].fair_share'")]
     Roles(Format),
     Tasks(tasks::Args),
+    History(history::Args),
+    Usage(usage::Args),
     Events(events::Args),
     Top(top::Args),
     Explain(explain::Args),
@@ -255,6 +261,8 @@ async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<(
         Operation::Trace(operation) => trace::operate(&operator, operation).await,
         Operation::Token(operation) => tokens::operate(&operator, operation).await,
         Operation::Principal(operation) => shut_out::operate(&operator, operation).await,
+        Operation::History(args) => history::show(&operator, args).await,
+        Operation::Usage(args) => usage::show(&operator, args).await,
         Operation::Events(args) => events::show(&operator, args).await,
         Operation::Top(args) => top::show(&operator, args).await,
         Operation::Capacity(args) => capacity::show(&operator, args).await,

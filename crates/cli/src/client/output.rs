@@ -20,6 +20,16 @@ pub struct Format {
     pub json: bool,
 }
 
+#[derive(Clone, Copy, clap::Args)]
+pub struct Export {
+    /// Print JSON, whose field names are stable
+    #[arg(long)]
+    pub json: bool,
+    /// Print CSV, for a spreadsheet
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
+}
+
 pub fn bytes(mut stream: impl Write, bytes: &[u8]) -> anyhow::Result<()> {
     match stream.write_all(bytes).and_then(|()| stream.flush()) {
         Ok(()) => Ok(()),
@@ -44,6 +54,36 @@ pub fn note(text: impl Display) -> anyhow::Result<()> {
 
 pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     line(serde_json::to_string_pretty(value)?)
+}
+
+/// Prints a JSON array a few items at a time, so that its size does not matter.
+#[derive(Default)]
+pub struct JsonArray {
+    has_items: bool,
+}
+
+impl JsonArray {
+    pub fn print(&mut self, items: &[impl Serialize]) -> anyhow::Result<()> {
+        let text = serde_json::to_string_pretty(items)?;
+        let Some(inner) = text.strip_prefix('[').and_then(|it| it.strip_suffix("\n]")) else {
+            return Ok(());
+        };
+        let before = if std::mem::replace(&mut self.has_items, true) { "," } else { "[" };
+        bytes(io::stdout(), [before, inner].concat().as_bytes())
+    }
+
+    pub fn end(self) -> anyhow::Result<()> {
+        line(if self.has_items { "\n]" } else { "[]" })
+    }
+}
+
+/// Prints rows of CSV. A spreadsheet takes no cell for a formula.
+pub fn csv(rows: impl IntoIterator<Item = Vec<String>>) -> anyhow::Result<()> {
+    let mut csv = csv::Writer::from_writer(Vec::new());
+    for row in rows {
+        csv.write_record(row.iter().map(|it| super::cells::text(it)))?;
+    }
+    bytes(io::stdout(), &csv.into_inner()?)
 }
 
 fn cell(text: String) -> String {

@@ -26,10 +26,10 @@ pub struct Args {
     /// A TOML file, or the name of a built-in scenario
     #[arg(required_unless_present_any = ["trace", "list"])]
     scenario: Option<PathBuf>,
-    /// A recorded workload: plain CSV, Alibaba's pod list, Cook's JSON or Standard Workload Format
+    /// A recorded workload: CSV, Slurm's sacct --parsable2, SWF, Alibaba's pods or Cook's JSON
     #[arg(long, value_name = "FILE")]
     trace: Option<String>,
-    /// csv, alibaba, cook or swf [default: detected from the content]
+    /// csv, alibaba, cook, swf or sacct [default: detected from the content]
     #[arg(long, value_name = "FORMAT")]
     trace_format: Option<String>,
     /// Submit all of the trace at the start
@@ -68,7 +68,8 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["scenario", "trace", "json"])]
     list: bool,
     /// Print a built-in scenario, as a starting point for your own
-    #[arg(long, requires = "scenario", conflicts_with_all = ["json", "html", "set", "sweep", "variant", "seed", "trace"])]
+    #[arg(long, requires = "scenario")]
+    #[arg(conflicts_with_all = ["json", "html", "set", "sweep", "variant", "seed", "trace"])]
     print: bool,
 }
 

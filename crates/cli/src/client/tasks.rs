@@ -9,7 +9,7 @@ use allot_sdk::{Operator, TaskQuery};
 
 use super::format::{or_blank, size, time_used};
 use super::output::{self, Column, Format};
-use super::usage::Sample;
+use super::samples::Sample;
 
 const COMMAND_WIDTH: usize = 40;
 /// The EXIT column shows these reasons, which say more than the exit code or signal.
@@ -29,7 +29,7 @@ Examples:
   allot tasks --framework nightly-etl --json
   allot tasks web-1                       one task, and why it ended";
 
-/// List tasks, oldest first, or show one in detail
+/// List live and recent tasks, oldest first, or show any task in detail
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -66,7 +66,7 @@ fn short_command(task: &Task) -> String {
     command.chars().take(COMMAND_WIDTH - 3).collect::<String>() + "..."
 }
 
-fn exit(task: &Task) -> String {
+pub fn exit(task: &Task) -> String {
     match (task.reason.as_deref(), task.exit_code, task.signal) {
         (Some(reason), ..) if REASONS_SHOWN_AS_EXIT.contains(&reason) => reason.into(),
         (_, Some(code), _) => code.to_string(),
@@ -111,6 +111,7 @@ fn print_detail(task: &Task) -> anyhow::Result<()> {
         ("Kind", kind(task)),
         ("Framework", format!("{} ({})", task.framework, task.framework_id)),
         ("Role", task.role.clone()),
+        ("Principal", or_blank(task.principal.as_ref())),
         ("Agent", format!("{} ({})", task.hostname, task.agent_id)),
         ("Resources", task.resources.summary()),
         ("Overhead", task.overhead.brief()),

@@ -11,7 +11,7 @@ use terminal_size::{Height, Width, terminal_size_of};
 
 use super::format::{or_blank, size, time_used};
 use super::output::{self, Column, Format};
-use super::usage::Sample;
+use super::samples::Sample;
 use crate::daemon::Span;
 use crate::failure::escaped;
 

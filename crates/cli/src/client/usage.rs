@@ -1,136 +1,244 @@
-//! What live tasks use now, gathered from their agents.
+//! `allot usage`: who has used how much, over any period.
 
-use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::collections::BTreeSet;
 
-use allot_json::{Task, Usage};
-use allot_sdk::{Operator, api};
-use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout_at};
+use allot_json::{Timestamp, UsageRow};
+use allot_sdk::Operator;
+use allot_sdk::api::UsageBy;
+use anyhow::{Context, ensure};
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
+use jiff::{Span, ToSpan};
 
-const AGENTS_AT_ONCE: usize = 64;
-/// An agent that has died without closing its connection must not hold up a listing.
-const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
-const TOTAL_TIMEOUT: Duration = Duration::from_secs(10);
+use super::format::{or_blank, percent};
+use super::output::{self, Column, Export};
+use super::period::Period;
 
-/// One task's usage at one moment.
-#[derive(Clone, Copy)]
-pub struct Reading {
-    /// The time of the reading, by the agent's clock.
-    micros: u64,
-    pub usage: Usage,
+const EXAMPLES: &str = "\
+Examples:
+  allot usage --by principal --since 7d
+  allot usage --by role --since 2026-01-01 --per month --csv
+  allot usage --by job --since yesterday --until today --json
+
+The table is in hours: two cpus for half an hour are one CPU-H, and MEM-H is in GiB. Without --since
+it covers all time or, with --per, the last 30 days, 12 weeks or 12 months.";
+const PERIODS: usize = 3999;
+/// Stands for now, by the master's clock.
+const OPEN_END: u64 = 1 << 60;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum By {
+    Role,
+    Principal,
+    Job,
+    Agent,
 }
 
-impl Reading {
-    /// The average number of cores that the task used since `earlier`.
-    pub fn cpus_since(&self, earlier: &Self) -> Option<f64> {
-        let span = self.micros.checked_sub(earlier.micros).filter(|&span| span > 0)?;
-        let used = self.usage.cpu_seconds? - earlier.usage.cpu_seconds?;
-        // A counter that went down was reset, and gives no rate.
-        (used >= 0.0).then(|| used / (span as f64 / 1e6))
-    }
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Per {
+    Day,
+    Week,
+    Month,
 }
 
-#[derive(Default)]
-pub struct Sample {
-    /// By agent id and then task id, so that an agent cannot report on another agent's tasks.
-    readings: HashMap<String, HashMap<String, Reading>>,
-    /// The hostname of each agent that did not answer, and why.
-    silent: Vec<(String, String)>,
+/// Sum up what was allocated and used, by role, principal, job or agent
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// What each row is about
+    #[arg(long, value_name = "WHAT", default_value = "role", ignore_case = true)]
+    by: By,
+    #[command(flatten)]
+    period: Period,
+    /// Split the time at local midnight: each day, each Monday or each first of the month
+    #[arg(long, value_name = "PERIOD", ignore_case = true)]
+    per: Option<Per>,
+    #[command(flatten)]
+    export: Export,
 }
 
-impl Sample {
-    /// Asks each agent that has one of these tasks running.
-    pub async fn take(operator: &Operator, tasks: &[api::TaskView]) -> Self {
-        let running = tasks.iter().filter(|task| is_running(task));
-        let agents: BTreeMap<_, _> = running.map(|it| (&it.agent_id, &it.hostname)).collect();
-        let end = Instant::now() + TOTAL_TIMEOUT;
-        let mut sample = Self::default();
-        let mut asked = JoinSet::new();
-        let mut agents = agents.into_iter();
-        loop {
-            for (id, hostname) in agents.by_ref().take(AGENTS_AT_ONCE - asked.len()) {
-                let operator = operator.clone();
-                let id = id.clone();
-                let hostname = hostname.clone();
-                asked.spawn(async move { (ask(&operator, &id, end).await, id, hostname) });
-            }
-            match asked.join_next().await.map(|it| it.expect("asking an agent does not panic")) {
-                Some((Ok(answer), id, _)) => {
-                    let micros = answer.time_unix_micros;
-                    let readings = (answer.tasks.iter())
-                        .map(|it| (it.task_id.clone(), Reading { micros, usage: it.into() }));
-                    sample.readings.insert(id, readings.collect());
-                }
-                Some((Err(why), _, hostname)) => sample.silent.push((hostname, why.to_string())),
-                None => return sample,
-            }
+impl Per {
+    fn step(self) -> Span {
+        match self {
+            Self::Day => 1.day(),
+            Self::Week => 1.week(),
+            Self::Month => 1.month(),
         }
     }
 
-    pub fn of(&self, task: &api::TaskView) -> Option<&Reading> {
-        self.readings.get(&task.agent_id)?.get(&task.id).filter(|_| is_running(task))
-    }
-
-    /// The task as JSON shows it, with its usage if that is in this sample.
-    pub fn task(&self, view: api::TaskView) -> Task {
-        let live = self.of(&view).map(|reading| reading.usage);
-        Task::new(view, live)
-    }
-
-    /// A warning about the agents that did not answer, if there are any.
-    pub fn warning(&self) -> Option<String> {
-        let (hostname, why) = self.silent.iter().min()?;
-        Some(crate::failure::escaped(&match self.silent.len() - 1 {
-            0 => format!("no usage from {hostname}: {why}"),
-            more => format!("no usage from {hostname} and {more} more: {why}"),
-        }))
-    }
-
-    pub fn warn(&self) {
-        if let Some(warning) = self.warning() {
-            tracing::warn!("{warning}");
+    /// The first day of the period that `day` is in.
+    fn start(self, day: Date) -> Date {
+        match self {
+            Self::Day => day,
+            Self::Week => day.saturating_sub(day.weekday().to_monday_zero_offset().days()),
+            Self::Month => day.first_of_month(),
         }
     }
-}
 
-fn is_running(task: &api::TaskView) -> bool {
-    use api::TaskState::{Killing, Running};
-    task.status.as_ref().is_some_and(|status| matches!(status.state(), Running | Killing))
-}
-
-async fn ask(
-    operator: &Operator,
-    id: &str,
-    end: Instant,
-) -> anyhow::Result<api::ReadUsageResponse> {
-    let now = Instant::now();
-    anyhow::ensure!(now < end, "other agents took too long to answer");
-    match timeout_at(end.min(now + AGENT_TIMEOUT), operator.usage(&id.parse()?)).await {
-        Ok(answer) => Ok(answer?),
-        Err(_) => anyhow::bail!("it did not answer in time"),
+    /// How far back the first period is, without `--since`.
+    fn usual_reach(self) -> Span {
+        match self {
+            Self::Day => 29.days(),
+            Self::Week => 11.weeks(),
+            Self::Month => 11.months(),
+        }
     }
+
+    /// `since`, and the start of each later period before `until`.
+    fn starts(self, since: Option<u64>, until: u64, zone: &TimeZone) -> anyhow::Result<Vec<u64>> {
+        let first = match since {
+            Some(since) => self.start(day_of(since, zone)?),
+            None => self.start(day_of(until, zone)?).saturating_sub(self.usual_reach()),
+        };
+        let mut starts = Vec::from_iter(since);
+        for day in first.series(self.step()) {
+            let start =
+                day.to_zoned_datetime(zone.clone())?.timestamp().as_microsecond().max(0) as u64;
+            if start >= until {
+                break;
+            } else if starts.last().is_none_or(|&last| last < start) {
+                starts.push(start);
+            }
+            ensure!(starts.len() <= PERIODS, "that is over {PERIODS} periods; use a later --since");
+        }
+        Ok(starts)
+    }
+}
+
+fn day_of(micros: u64, zone: &TimeZone) -> anyhow::Result<Date> {
+    let time = jiff::Timestamp::from_microsecond(micros as i64).context("the time is too late")?;
+    Ok(time.to_zoned_datetime(zone.clone()).date())
+}
+
+fn hours(seconds: f64) -> String {
+    match seconds / 3600.0 {
+        0.0 => "0".into(),
+        hours @ ..0.01 => format!("{hours:.4}"),
+        hours => format!("{hours:.2}"),
+    }
+}
+
+fn gib_hours(byte_seconds: f64) -> String {
+    hours(byte_seconds / (1_u64 << 30) as f64)
+}
+
+const TABLE: &[Column<UsageRow>] = &[
+    ("TASKS", |it| it.tasks.to_string()),
+    ("FAILED", |it| it.failed_tasks.to_string()),
+    ("CPU-H", |it| hours(it.allocated_cpu_seconds)),
+    ("MEM-H", |it| gib_hours(it.allocated_mem_byte_seconds)),
+    ("GPU-H", |it| hours(it.allocated_gpu_seconds)),
+    ("USED-CPU-H", |it| hours(it.measured_cpu_seconds)),
+    ("CPU-USE", |it| or_blank(it.cpu_efficiency.map(percent))),
+    ("MEM-USE", |it| or_blank(it.mem_efficiency.map(percent))),
+    ("OVERHEAD-CPU-H", |it| hours(it.overhead_cpu_seconds)),
+    ("OVERHEAD-MEM-H", |it| gib_hours(it.overhead_mem_byte_seconds)),
+    ("LOST-CPU-H", |it| hours(it.lost_cpu_seconds)),
+];
+
+const CSV: &[Column<UsageRow>] = &[
+    ("name", |it| it.name.clone()),
+    ("owner", |it| or_blank(it.owner.as_ref())),
+    ("since", |it| it.since.to_string()),
+    ("until", |it| it.until.to_string()),
+    ("tasks", |it| it.tasks.to_string()),
+    ("failed_tasks", |it| it.failed_tasks.to_string()),
+    ("allocated_cpu_seconds", |it| it.allocated_cpu_seconds.to_string()),
+    ("allocated_mem_byte_seconds", |it| it.allocated_mem_byte_seconds.to_string()),
+    ("allocated_disk_byte_seconds", |it| it.allocated_disk_byte_seconds.to_string()),
+    ("allocated_gpu_seconds", |it| it.allocated_gpu_seconds.to_string()),
+    ("measured_cpu_seconds", |it| it.measured_cpu_seconds.to_string()),
+    ("measured_mem_byte_seconds", |it| it.measured_mem_byte_seconds.to_string()),
+    ("cpu_efficiency", |it| or_blank(it.cpu_efficiency)),
+    ("mem_efficiency", |it| or_blank(it.mem_efficiency)),
+    ("overhead_cpu_seconds", |it| it.overhead_cpu_seconds.to_string()),
+    ("overhead_mem_byte_seconds", |it| it.overhead_mem_byte_seconds.to_string()),
+    ("lost_cpu_seconds", |it| it.lost_cpu_seconds.to_string()),
+    ("lost_mem_byte_seconds", |it| it.lost_mem_byte_seconds.to_string()),
+    ("lost_gpu_seconds", |it| it.lost_gpu_seconds.to_string()),
+];
+
+/// The cells of `columns`, and then of each custom resource that any row has.
+fn cells(
+    rows: &[UsageRow],
+    columns: &[Column<UsageRow>],
+    heading: fn(&str) -> String,
+    amount: fn(f64) -> String,
+) -> Vec<Vec<String>> {
+    let names: BTreeSet<_> = rows.iter().flat_map(|it| it.allocated_other_seconds.keys()).collect();
+    let mut cells = Vec::from_iter(output::rows(rows, columns));
+    for name in names {
+        cells[0].push(heading(name));
+        for (row, cells) in rows.iter().zip(&mut cells[1..]) {
+            cells.push(amount(row.allocated_other_seconds.get(name).copied().unwrap_or_default()));
+        }
+    }
+    cells
+}
+
+pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
+    let now = operator.status().await?.time_unix_micros;
+    let Period { since, until } = args.period.check()?;
+    let zone = TimeZone::system();
+    let mut boundaries = match args.per {
+        Some(per) => per.starts(since, until.unwrap_or(now).min(now), &zone)?,
+        None => vec![since.unwrap_or(0)],
+    };
+    boundaries.push(until.unwrap_or(OPEN_END));
+    let (by, heading) = match args.by {
+        By::Role => (UsageBy::Role, "ROLE"),
+        By::Principal => (UsageBy::Principal, "PRINCIPAL"),
+        By::Job => (UsageBy::Job, "JOB"),
+        By::Agent => (UsageBy::Agent, "AGENT"),
+    };
+    let found = operator.past_usage(by, &boundaries).await?;
+    let days: anyhow::Result<Vec<_>> =
+        found.iter().map(|it| day_of(it.since_unix_micros, &zone)).collect();
+    let mut rows = Vec::from_iter(found.into_iter().map(UsageRow::from));
+    rows.iter_mut().for_each(|it| it.until = it.until.min(Timestamp::from_micros(now)));
+    if args.export.json {
+        return output::json(&rows);
+    } else if args.export.csv {
+        let heading = |name: &str| format!("allocated_other_seconds.{name}");
+        return output::csv(cells(&rows, CSV, heading, |amount| amount.to_string()));
+    }
+    let mut table = cells(&rows, TABLE, |name| format!("{}-H", name.to_uppercase()), hours);
+    let mut prepend = |heading: &str, column: Vec<String>| {
+        let column = std::iter::once(heading.into()).chain(column);
+        table.iter_mut().zip(column).for_each(|(row, cell)| row.insert(0, cell));
+    };
+    if rows.iter().any(|it| it.owner.is_some()) {
+        prepend("OWNER", rows.iter().map(|it| or_blank(it.owner.as_ref())).collect());
+    }
+    prepend(heading, rows.iter().map(|it| it.name.clone()).collect());
+    if args.per.is_some() {
+        prepend("FROM", days?.iter().map(Date::to_string).collect());
+    }
+    output::line(output::table_text(table))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn starts(per: Per, since: Option<&str>, until: &str) -> Vec<String> {
+        let micros = |text: &str| text.parse::<jiff::Timestamp>().unwrap().as_microsecond() as u64;
+        let zone = TimeZone::get("Europe/Berlin").unwrap();
+        let starts = per.starts(since.map(micros), micros(until), &zone).unwrap();
+        starts.into_iter().map(|it| Timestamp::from_micros(it).to_the_second()).collect()
+    }
+
     #[test]
-    fn a_rate_needs_a_clock_and_a_count_that_both_moved_forward() {
-        let at = |micros, cpu_seconds| Reading {
-            micros,
-            usage: Usage { cpu_seconds, ..Usage::default() },
-        };
-        let earlier = at(1_000_000, Some(4.0));
-        assert_eq!(at(3_000_000, Some(7.0)).cpus_since(&earlier), Some(1.5));
-        for later in [
-            at(1_000_000, Some(5.0)),
-            at(9, Some(5.0)),
-            at(2_000_000, Some(1.0)),
-            at(2_000_000, None),
-        ] {
-            assert_eq!(later.cpus_since(&earlier), None);
-        }
+    fn periods_begin_at_local_midnight_also_when_the_clocks_change() {
+        let (since, until) = (Some("2026-03-28T12:00Z"), "2026-04-01T12:00Z");
+        let first = "2026-03-28T12:00:00Z";
+        assert_eq!(
+            starts(Per::Day, since, until)[..3],
+            [first, "2026-03-28T23:00:00Z", "2026-03-29T22:00:00Z"]
+        );
+        assert_eq!(starts(Per::Week, since, until), [first, "2026-03-29T22:00:00Z"]);
+        assert_eq!(starts(Per::Month, since, until), [first, "2026-03-31T22:00:00Z"]);
+        let year = starts(Per::Month, None, until);
+        assert_eq!((year.len(), &*year[0]), (12, "2025-04-30T22:00:00Z"));
     }
 }

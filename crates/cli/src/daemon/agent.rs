@@ -131,7 +131,8 @@ struct Flags {
     /// How much to keep of a task's stdout, and again of its stderr [default: 128MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
     max_output: Option<u64>,
-    /// How long to keep the sandbox and output of an ended task [default: 7d]
+    /// How long to keep the sandbox and output of an ended task; past 7d, only while a quarter of
+    /// the disk is free [default: 90d]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     keep_sandboxes: Option<values::Span>,
     /// Space to keep free on the data directory's file system [default: 1GiB]

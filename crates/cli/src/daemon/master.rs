@@ -137,8 +137,17 @@ struct Flags {
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(default_value_t = Span(Settings::default().lost_after))]
     lost_after: Span,
-    /// How many ended tasks are kept, for listings, to refuse their ids and to find their output;
-    /// below the default, `allot run` can lose output
+    /// How long the archive keeps ended tasks, job runs and events; totals of usage stay
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
+    #[arg(default_value_t = Span(Config::new(PathBuf::new()).keep_history))]
+    keep_history: Span,
+    /// At this size, the archive removes the oldest entries of the tenant that has most
+    #[arg(long, value_name = "SIZE", value_parser = history_size, default_value = "8GiB")]
+    history_size: u64,
+    /// Keep no archive, for benchmarks and for tests of an upgrade
+    #[arg(long, hide = true)]
+    without_archive: bool,
+    /// How many ended tasks are kept in memory, for `allot tasks` and to refuse their ids
     #[arg(long, value_name = "COUNT", value_parser = values::count::<usize>)]
     #[arg(default_value_t = Settings::default().task_history)]
     task_history: usize,
@@ -146,6 +155,11 @@ struct Flags {
     #[arg(long, value_name = "COUNT", value_parser = values::count::<u64>)]
     #[arg(default_value_t = Settings::default().max_uncommitted)]
     max_uncommitted: u64,
+}
+
+fn history_size(text: &str) -> Result<u64, String> {
+    let bytes = allot_model::units::parse_size(text)?;
+    if bytes < allot_model::units::MIB { Err("use at least 1MiB".into()) } else { Ok(bytes) }
 }
 
 fn one_address(text: &str) -> anyhow::Result<String> {
@@ -179,6 +193,9 @@ impl Daemon for Flags {
         config.max_connections = self.max_connections;
         config.allow_users = self.allow_users.clone().unwrap_or_default();
         config.insecure = self.insecure;
+        config.keep_history = self.keep_history.0;
+        config.history_bytes = self.history_size;
+        config.has_archive = !self.without_archive;
         config.settings.offer_lease = offer_lease.0;
         config.settings.offer_hold = hold.0;
         config.settings.earmark_after = self.earmark_after.0;

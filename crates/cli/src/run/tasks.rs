@@ -20,7 +20,7 @@ use super::stdin::Feed;
 use crate::input::REPLAY_BYTES;
 
 pub fn policy(retry: RetryPolicy) -> Policy {
-    // The master and the agents keep only the last 10,000 ended tasks, and a queued task runs
+    // A master without an archive keeps only the last 10,000 ended tasks, and a queued task runs
     // whether or not output is being read. So `max_queued` covers the queued tasks and
     // `unread_ends` together.
     Policy { retry, parallelism: 100_000, max_queued: 2000, max_failed: u64::MAX }

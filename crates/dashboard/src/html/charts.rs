@@ -8,7 +8,7 @@ use allot_model::{Quantities, ResourceName, Time};
 use maud::{Markup, html};
 
 use super::components::empty;
-use super::format::{amount, fraction, percent, span};
+use super::format::{amount, fraction, hours, percent, span};
 
 /// The time spans of a line chart, in minutes. A chart uses the shortest that holds its samples.
 const SPANS: [u64; 5] = [2, 4, 10, 30, 60];
@@ -182,6 +182,60 @@ pub fn lines(lines: &[Line], now: Time) -> Markup {
                 ul.legend {
                     @for (index, name) in names.iter().enumerate() {
                         li { (line_sample(index)) (name) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The top of a bar chart's y axis: the lowest of 1, 2, 4, 6 and 10 times a power of ten that fits.
+fn round_up(highest: f64) -> f64 {
+    let power = 10f64.powf(highest.max(0.001).log10().floor());
+    let mut tops = [1.0, 2.0, 4.0, 6.0].into_iter().map(|it| it * power);
+    tops.find(|&it| highest <= it).unwrap_or(10.0 * power)
+}
+
+/// A stacked bar for each period. Each of up to six parts has a name and its hours in each period.
+/// The first part is at the bottom.
+pub fn bars(periods: &[String], parts: &[(String, &[f64])], unit: &str) -> Markup {
+    let sum = |parts: &[(String, &[f64])], period: usize| -> f64 {
+        parts.iter().filter_map(|it| it.1.get(period)).sum()
+    };
+    let top = round_up((0..periods.len()).map(|period| sum(parts, period)).fold(0.0, f64::max));
+    let width = 1.0 / periods.len() as f64;
+    let piece = |index: usize, period: usize, amount: f64| {
+        let name = &parts[index].0;
+        html! {
+            rect class={ "piece p" (index) } width=(along(0.8 * width)) height=(along(amount / top))
+                x=(along((period as f64 + 0.1) * width))
+                y=(along(1.0 - sum(&parts[..=index], period) / top)) {
+                title { (periods[period]) ", " (name) ": " (hours(amount)) " " (unit) }
+            }
+        }
+    };
+    let marks = [periods.first(), periods.get(periods.len() / 2), periods.last()];
+    html! {
+        figure.chart.bars {
+            .y aria-hidden="true" { @for part in [1.0, 0.5, 0.0] { span { (hours(top * part)) } } }
+            svg role="img" aria-label={ (unit) " in each period; the legend has the totals" } {
+                @for y in ["0", "50%", "100%"] { line.rule x2="100%" y1=(y) y2=(y) {} }
+                @for (index, (_, amounts)) in parts.iter().enumerate() {
+                    @for (period, &amount) in amounts.iter().enumerate().take(periods.len()) {
+                        @if amount > 0.0 { (piece(index, period, amount)) }
+                    }
+                }
+            }
+            .x aria-hidden="true" { @for mark in marks.into_iter().flatten() { span { (mark) } } }
+            figcaption {
+                ul.legend {
+                    @for (index, (name, amounts)) in parts.iter().enumerate() {
+                        li {
+                            svg.swatch aria-hidden="true" {
+                                rect class={ "p" (index) } width="100%" height="100%" {}
+                            }
+                            (name) " " b { (hours(amounts.iter().sum())) }
+                        }
                     }
                 }
             }

@@ -37,6 +37,19 @@ pub fn fraction(part: u64, whole: u64) -> f64 {
     part as f64 / whole.max(1) as f64
 }
 
+/// An amount of CPU-hours or the like. The smaller it is, the more decimals it has.
+pub fn hours(amount: f64) -> String {
+    let decimals = match amount {
+        ..=0.0 => return "0".into(),
+        ..0.0001 => return "<0.0001".into(),
+        ..0.1 => 4,
+        ..10.0 => 2,
+        ..1000.0 => 1,
+        _ => 0,
+    };
+    number(format!("{amount:.decimals$}"))
+}
+
 pub fn size(bytes: u64) -> String {
     let text = units::format_size_rounded(bytes);
     let (digits, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -97,6 +110,11 @@ pub fn span(span: Duration) -> String {
 
 fn stamp(time: Time) -> String {
     Timestamp::from_micros(time.as_micros()).to_the_second()
+}
+
+/// `2026-03-01`, in UTC.
+pub fn date(time: Time) -> String {
+    stamp(time)[..10].into()
 }
 
 /// `3m ago` or `in 3m`.
@@ -171,6 +189,8 @@ mod tests {
         assert_eq!(["999", "1000", "1234567.125"].map(number), ["999", "1,000", "1,234,567.125"]);
         let spans = [0, 59, 60, 3725, 90_000].map(|it| span(Duration::from_secs(it)));
         assert_eq!(spans, ["<1s", "59s", "1m", "1h\u{a0}2m", "1d\u{a0}1h"]);
+        let amounts = [0.0, 1e-5, 0.00123, 2.5, 12_345.6].map(hours);
+        assert_eq!(amounts, ["0", "<0.0001", "0.0012", "2.50", "12,346"]);
         let mut names = ["n10", "n2-b", "n2-a", "m100"];
         names.sort_by_key(|it| natural_key(it));
         assert_eq!(names, ["m100", "n2-a", "n2-b", "n10"]);

@@ -9,7 +9,7 @@ use super::assets::ADDRESSES;
 use crate::PATH;
 use crate::sign_in::SIGN_OUT;
 
-const SECTIONS: [(&str, &str); 8] = [
+const SECTIONS: [(&str, &str); 10] = [
     ("", "Overview"),
     ("waiting", "Waiting"),
     ("roles", "Roles"),
@@ -17,6 +17,8 @@ const SECTIONS: [(&str, &str); 8] = [
     ("agents", "Agents"),
     ("jobs", "Jobs"),
     ("tasks", "Tasks"),
+    ("history", "History"),
+    ("usage", "Usage"),
     ("events", "Events"),
 ];
 
@@ -30,6 +32,11 @@ pub struct Page {
 impl Page {
     pub fn new(title: impl ToString, body: Markup) -> Self {
         Self { title: title.to_string(), body, is_live: true }
+    }
+
+    /// A page that does not refresh itself.
+    pub fn fixed(title: impl ToString, body: Markup) -> Self {
+        Self { is_live: false, ..Self::new(title, body) }
     }
 }
 

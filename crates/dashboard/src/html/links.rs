@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use allot_core::views::WaitingDemand;
 use allot_model::records::TaskRecord;
+use allot_sdk::api::JobRun;
 use maud::{Markup, html};
 
 fn link(section: &str, key: impl Display, text: impl Display) -> Markup {
@@ -34,6 +35,20 @@ pub fn task(id: impl Display, text: impl Display) -> Markup {
 
 pub fn job(name: impl Display) -> Markup {
     link("jobs", &name, &name)
+}
+
+/// The URL of the history of a job or framework. An empty `principal` stands for any.
+pub fn history_of(name: &str, principal: &str) -> String {
+    match principal {
+        "" => format!("/ui/history/{name}"),
+        _ => filtered(&format!("history/{name}"), &[("principal", principal)]),
+    }
+}
+
+/// The start time tells it from a run of another job that has had the same name.
+pub fn run(job: &str, run: &JobRun) -> Markup {
+    let key = format!("{job}?run={}&started={}", run.number, run.started_unix_micros);
+    link("history", key, run.number)
 }
 
 /// The URL of a listing with these filters.

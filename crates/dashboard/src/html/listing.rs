@@ -1,9 +1,11 @@
 //! Search, filters and pagination. Their state is all in the URL, so a link to it can be shared.
 
 use std::ops::Range;
+use std::str::FromStr;
 
+use allot_model::Invalid;
 use axum::http::Uri;
-use maud::{Markup, html};
+use maud::{Markup, Render, html};
 
 use super::format::number;
 use crate::request::PageError;
@@ -27,6 +29,21 @@ pub struct Choice<'a> {
     label: &'a str,
     options: &'a [(&'a str, &'a str)],
     pub value: &'a str,
+}
+
+impl Render for Choice<'_> {
+    fn render(&self) -> Markup {
+        html! {
+            label {
+                span.quiet { (self.label) }
+                select name=(self.name) {
+                    @for (value, label) in self.options {
+                        option value=(value) selected[*value == self.value] { (label) }
+                    }
+                }
+            }
+        }
+    }
 }
 
 /// Which rows of a listing are on the current page.
@@ -55,6 +72,12 @@ impl Params {
 
     pub fn owned(&self, name: &str) -> Option<String> {
         self.get(name).map(Into::into)
+    }
+
+    /// A parameter that must be a valid `T`, or an empty text if it is absent.
+    pub fn checked<T: FromStr<Err = Invalid>>(&self, name: &str) -> Result<String, PageError> {
+        self.get(name).map(T::from_str).transpose()?;
+        Ok(self.owned(name).unwrap_or_default())
     }
 
     pub fn search(&self) -> Result<Search, PageError> {
@@ -115,16 +138,7 @@ impl Params {
             form.filters #filters method="get" action=(self.path) role="search" {
                 input #q type="search" name="q" value=[self.get("q")] placeholder=(hint)
                     aria-label=(hint) maxlength="200" autocomplete="off" spellcheck="false";
-                @for choice in choices {
-                    label {
-                        span.quiet { (choice.label) }
-                        select name=(choice.name) {
-                            @for (value, label) in choice.options {
-                                option value=(value) selected[*value == choice.value] { (label) }
-                            }
-                        }
-                    }
-                }
+                @for choice in choices { (choice) }
                 button.apply { "Apply" }
                 @for (name, value) in pinned.iter().filter_map(|it| Some((it, self.get(it)?))) {
                     input type="hidden" name=(name) value=(value);
@@ -133,6 +147,36 @@ impl Params {
                     )) aria-label={ "Remove the filter " (name) " " (value) } {
                         span.quiet { (name) } " " (value) " ×"
                     }
+                }
+            }
+        }
+    }
+
+    /// A form that is applied only by its button, for a page that does not refresh itself. A text
+    /// field is its parameter, its label and an example.
+    pub fn fields_form(&self, fields: &[[&str; 3]], choices: &[&Choice<'_>]) -> Markup {
+        html! {
+            form.filters.fields #filters method="get" action=(self.path) role="search" {
+                @for [name, label, example] in fields {
+                    label {
+                        span.quiet { (label) }
+                        input name=(name) value=[self.get(name)] placeholder=(example)
+                            maxlength="253" autocomplete="off" spellcheck="false";
+                    }
+                }
+                @for choice in choices { (choice) }
+                button { "Apply" }
+            }
+        }
+    }
+
+    /// The pager of a listing that has the latest first. The parameter `name` is its position.
+    pub fn cursor_pager(&self, name: &str, older: Option<&str>) -> Markup {
+        html! {
+            @if self.get(name).is_some() || older.is_some() {
+                nav.pager id={ "pager-" (name) } aria-label="Pages" {
+                    a href=[self.get(name).map(|_| self.with(name, ""))] { "Latest" }
+                    a href=[older.map(|it| self.with(name, it))] rel="next" { "Older" }
                 }
             }
         }

@@ -2,10 +2,10 @@
 
 use allot_core::Core;
 use allot_core::views::{FrameworkDetails, FrameworkView};
-use allot_model::RoleName;
+use allot_model::{RoleName, Time};
 use maud::{Markup, html};
 
-use super::{PageResult, events, frameworks, waiting};
+use super::{PageResult, events, frameworks, run, waiting};
 use crate::html::components::{card, cell, fact, subject, table};
 use crate::html::format::{ago, amounts, count, number, sentence, span};
 use crate::html::layout::Page;
@@ -17,8 +17,12 @@ const DEMANDS: usize = 5;
 const EVENTS: usize = 5;
 
 pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
-    let look = move |core: &Core, now| Ok((core.framework_details(now, &name)?, now));
-    let (details, now) = source.leader.read(look).await?;
+    let text = name.clone();
+    let look = move |core: &Core, now| Ok((core.framework_details(now, &text)?, now));
+    let (details, now) = match source.leader.read(look).await {
+        Ok(found) => found,
+        Err(why) => return Err(run::with_history_link(&source, &name, why.into()).await),
+    };
     let view = &details.view;
     let name = &details.view.info.name;
     let own = name.clone();
@@ -33,8 +37,9 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
     };
     let rescinds = latest("rescind").await?;
     let revocations = latest("revocation").await?;
-    let rescinds =
-        rescinds.iter().map(|(number, it)| (number, [ago(it.time, now), cell(&it.message)]));
+    let rescinds = rescinds
+        .iter()
+        .map(|it| (&it.id, [ago(Time::from_micros(it.time_unix_micros), now), cell(&it.message)]));
     let filter = ("framework", name.as_str());
     let all =
         |kind| html! { a href=(links::filtered("events", &[filter, ("kind", kind)])) { "All" } };

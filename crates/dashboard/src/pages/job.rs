@@ -1,25 +1,27 @@
 //! One job: its instances, the progress of an update, and its runs.
 
-use allot_model::{Resources, Time, display};
+use allot_model::{Resources, Time};
 use allot_sdk::api::job_instance::State;
-use allot_sdk::api::{IndexRange, JobInstance, JobKind, JobUpdate, JobView};
+use allot_sdk::api::{JobInstance, JobKind, JobRun, JobUpdate, JobView};
 use maud::{Markup, html};
 
-use super::{PageResult, ROWS, jobs, waiting};
+use super::{PageResult, ROWS, jobs, run, runs, waiting};
 use crate::html::components::{Tone, card, cell, fact, subject, table};
-use crate::html::format::{
-    ago, amounts, count, count_or_dash, dash, fraction, number, span, variant,
-};
+use crate::html::format::{ago, amounts, count, count_or_dash, dash, fraction, number, variant};
 use crate::html::layout::Page;
 use crate::html::{charts, links};
 use crate::request::PageContext;
-use crate::source::Depth;
+use crate::source::{Depth, Source};
 
 const DEMANDS: usize = 3;
-const RANGES: usize = 20;
 
 pub async fn show(PageContext { source, name, params, .. }: PageContext) -> PageResult {
-    let job = source.scheduler()?.view(&None, name).await?;
+    let job = match source.scheduler()?.view(&None, name.clone()).await {
+        Ok(job) => job,
+        Err(why) => return Err(run::with_history_link(&source, &name, why.into()).await),
+    };
+    let earlier = earlier_runs(&source, &job).await;
+    let has_archive = source.has_archive();
     let now = source.now().await?;
     let own = job.name.clone();
     let (_, waits) = source
@@ -31,8 +33,11 @@ pub async fn show(PageContext { source, name, params, .. }: PageContext) -> Page
         )
         .await?;
     let window = params.window(job.instances.len(), ROWS)?;
-    let tasks =
-        html! { a href=(links::filtered("tasks", &[("job", &job.name)])) { "All its tasks" } };
+    let history = links::history_of(&job.name, &job.owner);
+    let tasks = html! {
+        a href=(links::filtered("tasks", &[("job", &job.name)])) { "All its tasks" }
+        @if has_archive { " · " a href=(history) { "Its history" } }
+    };
     let is_service = job.kind() == JobKind::Service;
     let body = html! {
         (subject(
@@ -60,9 +65,33 @@ pub async fn show(PageContext { source, name, params, .. }: PageContext) -> Page
             instances(&job.instances[window.rows.clone()]),
         ))
         (params.pager(&window))
-        @if !is_service { (card("runs", "Runs", "the latest first", runs(&job, now))) }
+        @if !is_service {
+            (card(
+                "runs",
+                "Runs",
+                html! {
+                    "the latest first"
+                    @if has_archive { " · " a href={ (history) "#runs" } { "All ended runs" } }
+                },
+                runs::rows(&job.name, job.runs.iter().chain(&earlier), has_archive, now),
+            ))
+        }
     };
     Ok(Page::new(&job.name, body))
+}
+
+/// The latest runs that the scheduler has forgotten. There are none if the archive fails.
+async fn earlier_runs(source: &Source, job: &JobView) -> Vec<JobRun> {
+    let Some(oldest) = job.runs.last().filter(|it| it.number > 1) else { return Vec::new() };
+    let Ok(past) = source.past_runs(&job.name, ROWS, "").await else { return Vec::new() };
+    let own = past.runs.iter().filter(|it| it.owner == job.owner).filter_map(|it| it.run.as_ref());
+    let earlier = own.filter(|it| it.started_unix_micros < oldest.started_unix_micros);
+    // Where the numbers stop falling, the runs are those of a removed job of the same name.
+    let mut number = oldest.number;
+    earlier
+        .take_while(|it| it.number < std::mem::replace(&mut number, it.number))
+        .cloned()
+        .collect()
 }
 
 fn facts(job: &JobView, now: Time) -> Markup {
@@ -73,17 +102,19 @@ fn facts(job: &JobView, now: Time) -> Markup {
         dl.facts {
             (fact("Kind", variant(job.kind())))
             (fact(done, format!("{} of {}", number(job.done), number(job.count))))
-            (fact("Each needs", amounts(resources.amounts())))
-            (fact("Role", links::role(&job.role)))
+            // A job that has moved to the archive has no role, resources or revision.
+            @if !job.role.is_empty() {
+                (fact("Each needs", amounts(resources.amounts())))
+                (fact("Role", links::role(&job.role)))
+            }
             (fact("Framework", links::framework(&job.framework, &job.framework)))
             @if !job.owner.is_empty() { (fact("Owner", &job.owner)) }
-            (fact(
-                "Revision",
-                html! {
+            @if job.revision > 0 {
+                (fact("Revision", html! {
                     (job.revision) ", changed "
                     (ago(Time::from_micros(job.changed_unix_micros), now))
-                },
-            ))
+                }))
+            }
             @if !job.schedule.is_empty() { (fact("Schedule", html! { code { (job.schedule) } })) }
             @if let Some(next) = job.next_run_unix_micros {
                 (fact("Next run", ago(Time::from_micros(next), now)))
@@ -141,56 +172,5 @@ fn instances(instances: &[JobInstance]) -> Markup {
         ["Index|n tight", "State", "Task|name", "Agent|name wide", "Ports|wide", "Failures|n wide"],
         rows,
         "None is running.",
-    )
-}
-
-fn indices(ranges: &[IndexRange]) -> String {
-    let text = |it: &IndexRange| display::range(it.first, it.last).replace('-', "–");
-    let shown =
-        ranges.iter().take(RANGES).map(text).chain((ranges.len() > RANGES).then(|| "…".into()));
-    shown.collect::<Vec<_>>().join(", ")
-}
-
-fn runs(job: &JobView, now: Time) -> Markup {
-    let rows = job.runs.iter().map(|it| {
-        let started = Time::from_micros(it.started_unix_micros);
-        let ended = it.ended_unix_micros.map_or(now, Time::from_micros);
-        let failed = html! {
-            (count_or_dash(it.failed_count))
-            @if !it.failed.is_empty() { span.quiet { " (index " (indices(&it.failed)) ")" } }
-        };
-        let revisions = html! {
-            @for under in &it.revisions {
-                div {
-                    (under.revision)
-                    @if !under.indices.is_empty() {
-                        span.quiet { " (index " (indices(&under.indices)) ")" }
-                    }
-                }
-            }
-        };
-        let cells = [
-            cell(it.number),
-            jobs::badge(it.state()),
-            charts::meter(fraction(it.succeeded_count, it.count), None),
-            failed,
-            revisions,
-            ago(started, now),
-            cell(span(ended.since(started))),
-        ];
-        (it.number, cells)
-    });
-    table(
-        [
-            "Run|n tight",
-            "State",
-            "Succeeded",
-            "Failed",
-            "Revision",
-            "Started|n wide",
-            "Took|n wide",
-        ],
-        rows,
-        "It has not run yet.",
     )
 }

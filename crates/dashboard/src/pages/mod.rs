@@ -5,12 +5,16 @@ pub mod agents;
 pub mod events;
 pub mod framework;
 pub mod frameworks;
+pub mod history;
 pub mod job;
 pub mod jobs;
 pub mod overview;
 pub mod roles;
+pub mod run;
+mod runs;
 pub mod task;
 pub mod tasks;
+pub mod usage;
 pub mod waiting;
 
 /// The rows on one page of a table.

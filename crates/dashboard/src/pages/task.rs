@@ -1,12 +1,14 @@
-//! One task: its history, its end, its usage against its limits, and its output.
+//! One task, live or archived: its history, its end, its usage against its limits, and its output.
 //!
 //! Its environment and its files are never shown.
 
 use std::time::Duration;
 
 use allot_core::Core;
-use allot_core::views::{ClusterEvent, TaskView};
-use allot_model::{Outcome, Reason, ResourceName, TaskKind, TaskState, Time};
+use allot_model::{
+    AgentId, Outcome, OverheadPolicy, Reason, ResourceName, TaskId, TaskState, Time, units,
+};
+use allot_sdk::api::ClusterEvent;
 use axum::http::StatusCode;
 use maud::{Markup, html};
 
@@ -18,48 +20,48 @@ use crate::html::format::{
 use crate::html::layout::Page;
 use crate::html::{charts, links};
 use crate::request::{PageContext, PageError};
-use crate::source::sandbox::{Reading, Tail};
+use crate::source::sandbox::{Output, Reading};
+use crate::source::task::Task;
 
 const EVENTS: usize = 50;
 /// The most characters of a command line that are shown.
 const COMMAND: usize = 4000;
 
 pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageResult {
-    let text = name.clone();
-    let (task, now) =
-        source.leader.read(move |core: &Core, now| Ok((core.find_task(&text)?, now))).await?;
-    let spec = &task.record.spec;
-    let status = &task.status;
+    let task = Task::try_from(source.leader.find_task(name.clone()).await?)?;
+    let Task { view, status, .. } = &task;
     // Refuse a match by prefix: once `web.1` is forgotten, its URL must not show `web.10`.
-    if spec.id.as_str() != name && spec.name != name {
+    if view.id != name && view.name != name {
         return Err(PageError::new(
             StatusCode::NOT_FOUND,
             format!("no task has the id or name {name:?}"),
         ));
     }
-    let agent = task.record.agent.clone();
-    let agent = source.leader.read(move |core, now| Ok(core.agent_with_id(now, &agent))).await?;
-    let is_unenforced = agent.is_some_and(|it| !it.info.enforces.mem);
-    let own = Some(spec.id.clone());
+    let id: TaskId = view.id.parse()?;
+    let agent: AgentId = view.agent_id.parse()?;
+    let keys = (id.clone(), agent.clone());
+    let look = move |core: &Core, now| {
+        let policy = core.task_with_id(&keys.0).map(|it| it.record.overhead_policy);
+        let is_unenforced =
+            core.agent_with_id(now, &keys.1).is_some_and(|it| !it.info.enforces.mem);
+        Ok((policy, is_unenforced, now))
+    };
+    let (policy, is_unenforced, now) = source.leader.read(look).await?;
+    // The archive does not have the policy under which a task was launched.
+    let policy = policy.unwrap_or(source.leader.config().settings.overhead_policy);
+    let own = Some(id.clone());
     let events = source.events(EVENTS, move |_, it| it.task == own).await?;
     let is_measured = matches!(status.state, TaskState::Running | TaskState::Killing);
-    let host = match &spec.kind {
-        TaskKind::InExecutor { executor, .. } => Some(executor),
-        _ => None,
-    };
+    let host = Some(&view.executor_id).filter(|it| !it.is_empty());
     let (readings, output) = tokio::join!(
         async {
-            if is_measured && host.is_none() {
-                Some(source.usage(&task.record.agent).await)
-            } else {
-                None
-            }
+            if is_measured && host.is_none() { Some(source.usage(&agent).await) } else { None }
         },
         async {
             if status.state == TaskState::Staging {
                 None
             } else {
-                Some(source.output(grant, &spec.id).await)
+                Some(source.output(grant, &id).await)
             }
         },
     );
@@ -69,7 +71,7 @@ pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageR
         }
         (Some(Err(problem)), _) => empty(sentence(&problem.message)),
         (readings, _) => {
-            usage(&task, readings.iter().flatten().find_map(|it| it.of(&spec.id)), now)
+            usage(&task, readings.iter().flatten().find_map(|it| it.of(&id)), policy, now)
         }
     };
     let usage = html! {
@@ -78,7 +80,8 @@ pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageR
             p.footnote { "Its agent enforces no limit on memory. The figure is what it asked for." }
         }
     };
-    let title = if spec.name.is_empty() { spec.id.as_str() } else { &spec.name };
+    let title = task.title();
+    let is_archived = view.released_unix_micros.is_some();
     let body = html! {
         (subject("Tasks", title, task_badge(status.state, status.healthy)))
         #notices { (status_notice(&task)) }
@@ -90,15 +93,15 @@ pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageR
         (card(
             "output",
             "Output",
-            html! { "all of it: " code { "allot logs " (spec.id) } },
+            html! { "all of it: " code { "allot logs " (id) } },
             streams(output, status.state),
         ))
     };
-    Ok(Page::new(title, body))
+    Ok(Page { is_live: !is_archived, ..Page::new(title, body) })
 }
 
 /// A notice that says why the task is in its state, unless it is running normally.
-fn status_notice(TaskView { status, .. }: &TaskView) -> Markup {
+fn status_notice(Task { status, .. }: &Task) -> Markup {
     let tone = match status.state.outcome() {
         Some(Outcome::Finished) => Tone::Done,
         Some(Outcome::Failed | Outcome::Lost) => Tone::Bad,
@@ -132,41 +135,42 @@ fn command_line(argv: &[String]) -> String {
         .map_or_else(|| line.clone(), |(at, _)| format!("{}…", &line[..at]))
 }
 
-fn facts(TaskView { record, .. }: &TaskView) -> Markup {
-    let spec = &record.spec;
-    let mut options = spec.options();
+fn facts(task: &Task) -> Markup {
+    let Task { view, resources, overhead, status } = task;
+    let mut options = view.options.clone();
     let user = options.remove("user");
+    // Its framework may be gone, and only a name leads on to that one's history.
+    let framework = if status.state.is_ended() { &view.framework_name } else { &view.framework_id };
     html! {
         dl.facts {
-            @if let Some(job) = links::job_of_task(record) { (fact("Job", links::job(job))) }
-            (fact("Framework", links::framework(&record.framework, &record.framework_name)))
-            (fact("Role", links::role(&record.role)))
-            (fact("Agent", links::agent(&record.agent, &record.hostname)))
-            (fact("Resources", amounts(record.resources.amounts())))
-            @if !record.resources.named().is_empty() {
-                (fact("Ports and devices", html! { code { (record.resources.named()) } }))
+            @if task.has_job() { (fact("Job", links::job(&view.job))) }
+            (fact("Framework", links::framework(framework, &view.framework_name)))
+            (fact("Role", links::role(&view.role)))
+            (fact("Agent", links::agent(&view.agent_id, &view.hostname)))
+            (fact("Resources", amounts(resources.amounts())))
+            @if !resources.named().is_empty() {
+                (fact("Ports and devices", html! { code { (resources.named()) } }))
             }
-            @if !record.overhead.is_empty() { (fact("Overhead", amounts(&record.overhead))) }
-            @if record.priority != 0 { (fact("Priority", record.priority)) }
+            @if !overhead.is_empty() { (fact("Overhead", amounts(overhead))) }
+            @if view.priority != 0 { (fact("Priority", view.priority)) }
             @if let Some(user) = user { (fact("User", user)) }
             @if !options.is_empty() {
                 (fact("Options", pairs(options.iter().map(|it| (it.0.as_str(), it.1.as_str())))))
             }
-            @if !spec.labels.is_empty() {
-                (fact("Labels", pairs(spec.labels.iter().map(|it| (it.0.as_str(), it.1.as_str())))))
+            @if !view.labels.is_empty() {
+                (fact("Labels", pairs(view.labels.iter().map(|it| (it.0.as_str(), it.1.as_str())))))
             }
-            (fact("Id", html! { code { (spec.id) } }))
+            (fact("Id", html! { code { (view.id) } }))
         }
-        @if !spec.command.argv.is_empty() {
-            pre.command aria-label="Command" { (command_line(&spec.command.argv)) }
+        @if !view.argv.is_empty() {
+            pre.command aria-label="Command" { (command_line(&view.argv)) }
         }
     }
 }
 
-fn usage(task: &TaskView, reading: Option<&Reading>, now: Time) -> Markup {
-    let status = &task.status;
-    let record = &task.record;
-    let Some(started) = task.started_at else { return empty("It has not run.") };
+fn usage(task: &Task, reading: Option<&Reading>, policy: OverheadPolicy, now: Time) -> Markup {
+    let Task { view, status, .. } = task;
+    let Some(started) = task.started_at() else { return empty("It has not run.") };
     let ran = if status.state.is_ended() { status.time } else { now }.since(started);
     let measured = reading.map(|it| &it.usage);
     let micros = |it: Option<u64>| it.map(Duration::from_micros);
@@ -174,8 +178,8 @@ fn usage(task: &TaskView, reading: Option<&Reading>, now: Time) -> Markup {
     let throttled = measured.and_then(|it| micros(it.throttled_micros)).or(status.throttled_time);
     let mean = cpu_time.map(|it| (it.as_micros() * 1000 / ran.as_micros().max(1000)) as u64);
     let peak = measured.and_then(|it| it.mem_peak_bytes).or(status.mem_peak);
-    let mut limits = record.resources.amounts().clone();
-    limits += &record.overhead_policy.added(&record.overhead);
+    let mut limits = task.resources.amounts().clone();
+    limits += &policy.added(&task.overhead);
     if let Some(enforced) = status.mem_limit {
         limits.set(&ResourceName::Mem, enforced);
     }
@@ -201,16 +205,17 @@ fn usage(task: &TaskView, reading: Option<&Reading>, now: Time) -> Markup {
             limit.map(|it| (amount(&name, it), fraction(used, it))),
         ))
     });
-    let time_limit = record
-        .spec
-        .time_limit
+    let time_limit = view
+        .options
+        .get("time_limit")
+        .and_then(|it| units::parse_duration(it).ok())
         .map(|it| (span(it), ran.as_secs_f64() / it.as_secs_f64().max(0.001)));
     let rows = rows.chain([against("time", span(ran), time_limit)]);
     html! {
         (table(["What", "Used|n", "Limit|n", "Of the limit"], rows, ""))
         p.footnote {
             @if cpu_time.is_none() && peak.is_none() { "Its agent has not measured its usage. " }
-            @else if !record.spec.cpu_cap {
+            @else if !view.options.contains_key("cpu_cap") {
                 "Its cpus are a weight and not a cap, so it may use more. "
             }
             @if let Some(held) = throttled.filter(|it| !it.is_zero()) {
@@ -225,31 +230,31 @@ fn usage(task: &TaskView, reading: Option<&Reading>, now: Time) -> Markup {
 
 /// The task's timeline. The event log is bounded and lost on a restart, so the task's record fills
 /// in the missing steps.
-fn history(task: &TaskView, events: &[(u64, ClusterEvent)], now: Time) -> Markup {
-    let record = &task.record;
-    let status = &task.status;
+fn history(task: &Task, events: &[ClusterEvent], now: Time) -> Markup {
+    let Task { view, status, .. } = task;
     let mut steps = Vec::new();
-    if let Some(waited) = record.waited {
-        let declared = record.launched_at.as_micros().saturating_sub(waited.as_micros() as u64);
+    if let Some(waited) = task.waited() {
+        let declared = view.launched_unix_micros.saturating_sub(waited.as_micros() as u64);
         steps.push((
             Time::from_micros(declared),
             "declared".to_string(),
             format!("it waited for {}", span(waited)),
         ));
     }
-    steps.push((record.launched_at, "launched".into(), format!("on {}", record.hostname)));
+    let launched = Time::from_micros(view.launched_unix_micros);
+    steps.push((launched, "launched".into(), format!("on {}", view.hostname)));
     let is_told = |state: TaskState| {
-        events.iter().any(|(_, it)| it.subject == "task" && it.what == state.to_string())
+        events.iter().any(|it| it.kind == "task" && it.what == state.to_string())
     };
-    if let Some(started) = task.started_at.filter(|_| !is_told(TaskState::Running)) {
+    if let Some(started) = task.started_at().filter(|_| !is_told(TaskState::Running)) {
         steps.push((started, "running".into(), String::new()));
     }
-    for (_, event) in events.iter().rev() {
-        let detail = match event.subject {
+    for event in events.iter().rev() {
+        let detail = match &*event.kind {
             "task" => event.message.split_once(": ").map_or("", |it| it.1),
             _ => &event.message,
         };
-        steps.push((event.time, spaced(&event.what), detail.into()));
+        steps.push((Time::from_micros(event.time_unix_micros), spaced(&event.what), detail.into()));
     }
     if !matches!(status.state, TaskState::Staging | TaskState::Running) && !is_told(status.state) {
         steps.push((status.time, status.state.to_string(), status.message.clone()));
@@ -267,13 +272,19 @@ fn history(task: &TaskView, events: &[(u64, ClusterEvent)], now: Time) -> Markup
     }
 }
 
-fn streams(output: Option<Result<[Tail; 2], PageError>>, state: TaskState) -> Markup {
-    let tails = match output {
+fn streams(output: Option<Result<Output, PageError>>, state: TaskState) -> Markup {
+    let Output { tails, why_partial } = match output {
         None => return empty("It has not started yet."),
         Some(Err(problem)) => return empty(sentence(&problem.message)),
-        Some(Ok(tails)) => tails,
+        Some(Ok(output)) => output,
     };
     html! {
+        @if let Some(why) = why_partial {
+            (Tone::Warn.notice(html! {
+                bdi { (sentence(&why)) }
+                " The archive has kept up to the last 16 KiB of its output."
+            }))
+        }
         @for (name, tail) in ["stdout", "stderr"].into_iter().zip(&tails) {
             @let text = tail.text();
             .stream data-key=(name) {

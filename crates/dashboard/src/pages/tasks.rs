@@ -83,8 +83,16 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
     let window = params.window(found.len(), ROWS)?;
     let shown = found[window.rows.clone()].iter().map(|&(_, index)| &all[index]);
     let none = if all.is_empty() { "No task has been launched." } else { "No task matches." };
+    let pinned = [("job", job.or(framework)), ("role", params.get("role")), ("agent", agent)];
+    let pinned: Vec<_> = pinned.into_iter().filter_map(|it| Some((it.0, it.1?))).collect();
+    let history = links::filtered("history", &pinned);
     let body = html! {
-        (heading("Tasks", html! { (count(found.len(), "task")) ", the latest first" }))
+        (heading("Tasks", html! {
+            (count(found.len(), "task")) ", the latest first"
+            @if source.has_archive() {
+                ". Older ones are in " a href=(history) { "the archive" } "."
+            }
+        }))
         (params.form("Search ids, names, hosts and labels", &[&show], &PINNED))
         #notices {
             @if waiting > 0 {
@@ -102,9 +110,9 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
 }
 
 /// Why the task ended, in a word or two, if the state does not say.
-fn ending(task: &TaskBrief) -> Markup {
-    match (task.reason, task.exit_code) {
-        _ if task.state.outcome().is_none_or(|it| it == Outcome::Finished) => dash(),
+pub fn ending(state: TaskState, reason: Option<Reason>, exit_code: Option<i32>) -> Markup {
+    match (reason, exit_code) {
+        _ if state.outcome().is_none_or(|it| it == Outcome::Finished) => dash(),
         (Some(Reason::Exited), Some(code)) => cell(format!("exit code {code}")),
         (reason, _) => reason.map_or_else(dash, |it| cell(spaced(it))),
     }
@@ -133,7 +141,7 @@ pub fn rows<'a>(tasks: impl Iterator<Item = &'a TaskBrief>, now: Time, none: &st
             name,
             task_badge(task.state, task.healthy),
             ago(task.since, now),
-            ending(task),
+            ending(task.state, task.reason, task.exit_code),
             owner,
             links::agent(&it.agent, &it.hostname),
             amounts(it.resources.amounts()),

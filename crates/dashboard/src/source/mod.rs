@@ -1,11 +1,15 @@
-//! Reads the data for the pages from the core, the job scheduler and the agents.
+//! Reads the data for the pages from the core, the archive, the job scheduler and the agents.
 //!
 //! Listings are read on demand, a page at a time, and cached for all viewers. A larger listing
 //! costs the core more, so it is cached for longer.
 
+pub mod accounts;
+mod archive;
 mod cache;
+pub mod events;
 pub mod history;
 pub mod sandbox;
+pub mod task;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -13,8 +17,7 @@ use std::time::Duration;
 
 use allot_core::Core;
 use allot_core::views::{
-    AgentView, ClusterEvent, Explanation, FrameworkView, Page, PageRequest, RoleView, TaskBrief,
-    WaitingDemand,
+    AgentView, Explanation, FrameworkView, Page, PageRequest, RoleView, TaskBrief, WaitingDemand,
 };
 use allot_jobs::Jobs;
 use allot_master::extension::Leader;
@@ -27,7 +30,9 @@ use maud::Markup;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
+use self::accounts::{Accounts, Per};
 pub use self::cache::Cache;
+use self::events::Events;
 use self::history::History;
 use self::sandbox::Readings;
 use crate::CurrentJobs;
@@ -69,6 +74,11 @@ pub struct Caches {
     explanations: Cache<Option<Explanation>, (FrameworkId, DemandKey, bool)>,
     open_offers: Cache<Option<Explanation>, FrameworkId>,
     usage: Cache<Readings, AgentId>,
+    accounts: Cache<Accounts, (api::UsageBy, Per)>,
+    summaries: Cache<api::HistorySummary, String>,
+    runs: Cache<allot_proto::v1::ListRunsResponse, (String, usize, String)>,
+    has_history: Cache<bool, String>,
+    events: Cache<Events, String>,
 }
 
 /// How much detail the explanation of a demand has.
@@ -304,15 +314,6 @@ impl Source {
         self.caches.open_offers.get(id.clone(), |_| self.leader.read(explain)).await
     }
 
-    /// The newest events that `keep` selects, each with its number.
-    pub async fn events(
-        &self,
-        most: usize,
-        keep: impl Fn(u64, &ClusterEvent) -> bool + Send + 'static,
-    ) -> Result<Vec<(u64, ClusterEvent)>, Refusal> {
-        self.leader.read(move |core, _| Ok(core.latest_events(most, keep))).await
-    }
-
     /// The masters. Finding out that one is down takes seconds, so the list is refreshed in the
     /// background, and a page waits only briefly for the first one.
     pub async fn masters(self: &Arc<Self>) -> Option<Arc<Masters>> {
@@ -346,6 +347,11 @@ impl Source {
         self.caches.explanations.evict();
         self.caches.open_offers.evict();
         self.caches.usage.evict();
+        self.caches.accounts.evict();
+        self.caches.summaries.evict();
+        self.caches.runs.evict();
+        self.caches.has_history.evict();
+        self.caches.events.evict();
         let mut masters = self.masters.lock();
         if std::mem::take(&mut masters.1) {
             drop(tokio::spawn(self.clone().ask_masters()))

@@ -93,6 +93,13 @@ impl Tail {
     }
 }
 
+pub struct Output {
+    /// Standard output, then standard error.
+    pub tails: [Tail; 2],
+    /// Set if this is only the end that the archive has kept: why the rest cannot be had.
+    pub why_partial: Option<String>,
+}
+
 async fn in_time<T>(asking: impl Future<Output = Result<T, PageError>>) -> Result<T, PageError> {
     let late =
         |_| PageError::new(StatusCode::SERVICE_UNAVAILABLE, "the agent did not answer in time");
@@ -108,15 +115,14 @@ impl Source {
         in_time(self.caches.usage.get(agent.clone(), make)).await
     }
 
-    /// Standard output, then standard error. A framework's token sees only its own tasks'.
+    /// A framework's token sees only its own tasks' output, also once they are archived.
     pub async fn output(
         &self,
         grant: Option<Arc<Grant>>,
         task: &TaskId,
-    ) -> Result<[Tail; 2], PageError> {
+    ) -> Result<Output, PageError> {
         if let Some(grant) = grant.filter(|it| it.kind == TokenKind::Framework) {
-            let task = task.clone();
-            self.leader.read(move |core, _| core.check_sandbox_owner(&grant, &task)).await?;
+            self.leader.check_sandbox(&grant, task).await?;
         }
         in_time(async {
             let reader = self.operator().await?.output(task, false);
@@ -125,7 +131,7 @@ impl Source {
             while let Some(piece) = reader.next().await? {
                 tails[usize::from(piece.stream == Stream::Stderr)].add(piece.skipped, &piece.data);
             }
-            Ok(tails)
+            Ok(Output { tails, why_partial: reader.why_partial().map(Into::into) })
         })
         .await
     }

@@ -11,10 +11,10 @@ use super::{Scheduler, framework_of};
 use crate::spec::{FAILED_INDICES, Spec};
 
 /// The most jobs that one owner may have.
-const JOBS: usize = 1000;
+pub(super) const JOBS: usize = 1000;
 /// The most bytes in one owner's jobs. The rest of the framework's space for notes is for retries
 /// and logs.
-const BYTES: usize = 8 << 20;
+pub(super) const BYTES: usize = 8 << 20;
 /// The notes left for further log segments. Each job has up to four of its own: its state, two
 /// specs, and either a third spec or its first log segment. A few more are needed while a spec is
 /// replaced.
@@ -84,7 +84,7 @@ impl Scheduler {
         }
         let others = self.jobs.values().filter(|it| it.name != job.name);
         let sizes: Vec<_> = others.chain([job]).map(Job::stored_bytes).collect();
-        let remedy = |why| Invalid::new(format!("{why}; remove jobs that are done"));
+        let remedy = |why| Invalid::new(format!("{why}; wait for some to end, or remove some"));
         Invalid::unless_within("jobs of one owner", sizes.len(), JOBS).map_err(remedy)?;
         Invalid::unless_within("bytes in the jobs of one owner", sizes.iter().sum(), BYTES)
             .map_err(remedy)
@@ -114,7 +114,7 @@ pub(super) fn check_rights(grant: Option<&Grant>, spec: &Spec) -> Result<(), Ref
 
 impl Job {
     /// An estimate, with space for as many failed indices as the job may have.
-    fn stored_bytes(&self) -> usize {
+    pub(super) fn stored_bytes(&self) -> usize {
         let failures = self
             .spec()
             .batch()

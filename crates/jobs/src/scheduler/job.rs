@@ -35,6 +35,8 @@ pub struct Job {
     pub next_run_before_step: Option<Time>,
     /// When the job must be evaluated again.
     pub due: Option<Time>,
+    /// When it leaves, if it is marked as archived. `None` is at once.
+    pub leaves_at: Option<Time>,
     pub saved: Saved,
 }
 
@@ -66,6 +68,8 @@ pub struct State {
     pub has_started: bool,
     pub is_stopped: bool,
     pub is_removed: bool,
+    /// It has ended, and is about to leave the scheduler to make room for other jobs.
+    pub is_archived: bool,
     pub update: Option<Update>,
     /// The revision that was rolled back, and why.
     pub rolled_back: Option<(u64, String)>,

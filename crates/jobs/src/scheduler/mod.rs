@@ -6,6 +6,7 @@
 //! one evaluation.
 
 mod admission;
+mod archive;
 mod arrays;
 mod batch;
 mod clock;
@@ -32,6 +33,7 @@ use allot_sdk::{
     Task, TaskId, TaskStatus, Time,
 };
 
+pub use self::archive::{archive_entries, archived_view};
 use self::clock::WallClock;
 pub use self::job::Placement;
 use self::job::{Job, TaskName};
@@ -102,6 +104,8 @@ pub struct Scheduler {
     waiters: BTreeMap<String, BTreeSet<String>>,
     /// When to check next on awaited jobs of other owners.
     poll_other_owners_at: Option<Time>,
+    /// A job has been added or has ended, so ended jobs may have to make room.
+    may_have_surplus: bool,
     /// How many more notes the jobs' logs may use, not counting each job's first segment.
     spare_segments: usize,
     /// Live tasks of jobs that are not stored, as after a restore from an older backup. They are
@@ -259,6 +263,9 @@ impl Scheduler {
         let mut effects = Effects::new();
         while let Some(name) = self.dirty.pop_first() {
             effects.extend(self.evaluate(now, &name));
+            if self.dirty.is_empty() && std::mem::take(&mut self.may_have_surplus) {
+                self.archive_surplus(now);
+            }
         }
         effects
     }
@@ -283,6 +290,11 @@ impl Scheduler {
         let is_its_own = |id: &TaskId| TaskName::parse(id).is_some_and(|it| it.job == name);
         context.effects.extend(self.orphans.extract_if(.., is_its_own).map(Effect::Kill));
         job.evaluate(&mut context);
+        if job.state.is_archived {
+            job.due = job.leaves_at.filter(|&at| now < at);
+            job.state.is_removed = job.due.is_none();
+        }
+        self.may_have_surplus |= !job.state.is_archived && job.ended_at().is_some();
         // The writes go first, so that no task starts before the state that accounts for it is
         // stored.
         let mut effects = job.store(&mut self.spare_segments);

@@ -105,6 +105,8 @@ impl Scheduler {
         if !self.publish(now, &job) {
             return name_taken_meanwhile(&job.name);
         }
+        job.state.is_archived = false;
+        self.may_have_surplus = true;
         if self.jobs.get(&job.name).is_none_or(|old| old.state != job.state) {
             job.state.changed_at = self.clock.at(now);
             job.saved.needs_snapshot = true;

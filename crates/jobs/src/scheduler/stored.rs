@@ -51,6 +51,7 @@ pub fn encode_state(state: State, epoch: u64) -> Vec<u8> {
         has_started: state.has_started,
         is_stopped: state.is_stopped,
         is_removed: state.is_removed,
+        is_archived: state.is_archived,
         update: state.update.map(|Update { from, from_count, selected, failures }| JobUpdate {
             from,
             from_count,
@@ -105,6 +106,7 @@ fn read(stored: JobSnapshot) -> Result<State, Invalid> {
         has_started: stored.has_started,
         is_stopped: stored.is_stopped,
         is_removed: stored.is_removed,
+        is_archived: stored.is_archived,
         update: stored.update.map(update).transpose()?,
         rolled_back: stored.rolled_back_revision.zip(Some(stored.rolled_back_because)),
         runs: stored.runs.into_iter().map(run).collect::<Result<_, Invalid>>()?,
@@ -119,6 +121,11 @@ fn read(stored: JobSnapshot) -> Result<State, Invalid> {
 
 fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M, Invalid> {
     M::decode(bytes).map_err(|why| Invalid::new(why.to_string()))
+}
+
+/// The state in a snapshot, without its log.
+pub fn read_state(snapshot: &[u8]) -> Result<State, Invalid> {
+    read(decode(snapshot)?)
 }
 
 pub fn read_all(notes: &BTreeMap<String, &[u8]>) -> Vec<(String, Result<Job, Invalid>)> {

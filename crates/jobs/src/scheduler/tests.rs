@@ -1,5 +1,6 @@
 //! Tests of the scheduler on virtual time, with a model of its framework.
 
+mod archive;
 mod batch;
 mod clock;
 mod cron;
@@ -40,6 +41,8 @@ struct World {
     tasks: BTreeMap<TaskId, ModelTask>,
     used_ids: BTreeSet<TaskId>,
     substitutes: Vec<Vec<TaskId>>,
+    /// What the changes to the notes have added to the archive.
+    archived: Vec<allot_proto::store::ArchiveEntry>,
     failovers: u32,
     /// Seconds by which the wall clock is ahead of `now`.
     clock_error: i64,
@@ -86,6 +89,7 @@ impl World {
             tasks,
             used_ids: BTreeSet::new(),
             substitutes,
+            archived: Vec::new(),
             failovers: 0,
             clock_error: 0,
         }
@@ -94,6 +98,10 @@ impl World {
     fn apply(&mut self, effects: Effects) {
         let mut answers = Vec::new();
         for effect in effects {
+            if let Effect::Store(key, new) = &effect {
+                let old = self.notes.get(key.as_str()).map_or(&[][..], |it| it);
+                self.archived.extend(archive_entries(None, key.as_str(), [old, new], self.now));
+            }
             match effect {
                 Effect::Store(key, value) if value.is_empty() => {
                     drop(self.notes.remove(key.as_str()))

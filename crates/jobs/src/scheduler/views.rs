@@ -13,7 +13,7 @@ use crate::spec::{Kind, Service};
 
 const INSTANCES_SHOWN: usize = 5000;
 
-fn ranges(indices: &Indices) -> Vec<api::IndexRange> {
+pub(super) fn ranges(indices: &Indices) -> Vec<api::IndexRange> {
     indices.ranges().map(|it| api::IndexRange { first: it.start, last: it.end - 1 }).collect()
 }
 
@@ -281,24 +281,7 @@ impl Job {
     }
 
     fn run_view(&self, run: &Run, with_indices: bool) -> api::JobRun {
-        let (succeeded_count, failed_count) = run.totals();
-        let state = match (run.ended_at, run.is_cancelled) {
-            (None, false) => JobState::Running,
-            (None, true) => JobState::Stopping,
-            _ if run.has_succeeded() => JobState::Succeeded,
-            (Some(_), true) => JobState::Stopped,
-            (Some(_), false) => JobState::Failed,
-        };
-        let mut view = api::JobRun {
-            number: run.number,
-            state: state.into(),
-            started_unix_micros: run.started_at.as_micros(),
-            ended_unix_micros: run.ended_at.map(Time::as_micros),
-            count: run.batch.count,
-            succeeded_count,
-            failed_count,
-            ..api::JobRun::default()
-        };
+        let mut view = run.view();
         if with_indices {
             view.revisions = self.indices_by_revision(run);
         }
@@ -312,5 +295,29 @@ impl Job {
             view.running = ranges(&running);
         }
         view
+    }
+}
+
+impl Run {
+    /// Without its indices.
+    pub(super) fn view(&self) -> api::JobRun {
+        let (succeeded_count, failed_count) = self.totals();
+        let state = match (self.ended_at, self.is_cancelled) {
+            (None, false) => JobState::Running,
+            (None, true) => JobState::Stopping,
+            _ if self.has_succeeded() => JobState::Succeeded,
+            (Some(_), true) => JobState::Stopped,
+            (Some(_), false) => JobState::Failed,
+        };
+        api::JobRun {
+            number: self.number,
+            state: state.into(),
+            started_unix_micros: self.started_at.as_micros(),
+            ended_unix_micros: self.ended_at.map(Time::as_micros),
+            count: self.batch.count,
+            succeeded_count,
+            failed_count,
+            ..api::JobRun::default()
+        }
     }
 }

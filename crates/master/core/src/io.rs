@@ -4,16 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::agent::{Order, Report};
-use allot_model::records::Change;
+use allot_model::records::{Change, TaskRecord};
 use allot_model::scheduler::{Call, Event};
 use allot_model::{
     AgentId, ClusterId, DemandKey, DrainWindow, FrameworkId, FrameworkName, Grant, JoinedAgent,
-    Principal, Refusal, Resources, RevocationMode, RoleName, RoleSettings, RoleUpdate, SecretName,
-    SecretRecord, TaskId, TokenId, TokenRecord,
+    NoteKey, Principal, Refusal, Resources, RevocationMode, RoleName, RoleSettings, RoleUpdate,
+    SecretName, SecretRecord, TaskId, TokenId, TokenRecord,
 };
 
 use crate::extension::{Answer, ExtensionCall, ReservationChange};
 use crate::figures::Observation;
+use crate::views::{ClusterEvent, TaskView};
 
 /// One connection of a framework or an agent. The shell never uses a number twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -190,6 +191,41 @@ pub struct Effects {
     /// The allocator's decisions in order, if `Simulation::trace_placements` is set.
     pub placements: Vec<Placement>,
     pub observations: Vec<Observation>,
+    /// To be stored with `changes`, if `Settings::has_archive` is set.
+    pub happenings: Vec<Happening>,
+}
+
+impl Effects {
+    /// How many changes these count as, for [`Input::Committed`]. Each event counts as one, so that
+    /// a command is answered only when its event is stored.
+    pub fn count_changes(&self) -> u64 {
+        let events = self.happenings.iter().filter(|it| matches!(it, Happening::Event { .. }));
+        (self.changes.len() + events.count()) as u64
+    }
+}
+
+/// What the archive is told.
+#[derive(Clone, Debug)]
+pub enum Happening {
+    Launched(Arc<TaskRecord>),
+    /// A task has a new status.
+    Updated {
+        task: TaskView,
+        is_lost_work: bool,
+    },
+    /// Any event but a task's new status. `tenant` is empty if it is about the whole cluster.
+    Event {
+        tenant: String,
+        event: Box<ClusterEvent>,
+    },
+    /// One of the master's own frameworks has changed a note.
+    Note {
+        framework: FrameworkName,
+        owner: Option<Principal>,
+        key: NoteKey,
+        old: Option<Arc<[u8]>>,
+        new: Arc<[u8]>,
+    },
 }
 
 /// One decision of the allocator. An offer is the sum of several.

@@ -38,7 +38,7 @@ pub mod views;
 
 pub use self::core::Core;
 pub use self::io::{
-    AgentsShutOut, Command, Done, Effects, Input, MaintenanceAction, Message, Placement,
+    AgentsShutOut, Command, Done, Effects, Happening, Input, MaintenanceAction, Message, Placement,
     PrincipalShutOut, RequestId, SessionId, VolumeAction, VolumeCommand,
 };
 pub use self::reads::Cluster;

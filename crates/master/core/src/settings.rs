@@ -122,6 +122,8 @@ pub struct Settings {
     pub max_frameworks: u64,
     /// The most live tasks of one principal. Further launches are dropped as retryable.
     pub max_live_tasks: u64,
+    /// Reports what happens in [`Effects::happenings`](crate::Effects::happenings).
+    pub has_archive: bool,
     pub simulation: Simulation,
 }
 
@@ -147,6 +149,7 @@ impl Default for Settings {
             max_uncommitted: 50_000,
             max_frameworks: 1000,
             max_live_tasks: 100_000,
+            has_archive: false,
             simulation: Simulation::default(),
         }
     }

@@ -208,6 +208,15 @@ pub struct TaskView {
     pub started_at: Option<Time>,
 }
 
+impl TaskView {
+    /// Whether it was revoked, and had work of its own that no checkpoint has saved.
+    pub fn is_lost_work(&self) -> bool {
+        self.status.state == TaskState::Ended(allot_model::Outcome::Revoked)
+            && !self.record.spec.checkpoints
+            && self.record.spec.kind != allot_model::TaskKind::Executor
+    }
+}
+
 /// What a table of tasks shows.
 #[derive(Clone, Debug)]
 pub struct TaskBrief {

@@ -64,7 +64,9 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
             "grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection",
             "ServerReflectionInfo",
         ) => ANY_BUT_DISCOVERY,
-        ("allot.store.Replication", "Greet" | "Append" | "Elect" | "Install") => Rule::Peers,
+        ("allot.store.Replication", "Greet" | "Append" | "Elect" | "Install" | "CopyArchive") => {
+            Rule::Peers
+        }
         ("allot.v1.AgentLink", "Session") | ("allot.v1.Access", "JoinAgent") => {
             Rule::Kinds(&[Agent])
         }
@@ -85,6 +87,9 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
             | "ListAgentCredentials"
             | "ShutOutAgents",
         ) => ADMINS,
+        ("allot.v1.History", "ListHistory" | "SummarizeHistory" | "GetUsage" | "ListRuns") => {
+            READERS
+        }
         ("allot.v1.Images", "ResolveImage") => OWNERS,
         ("allot.v1.Images", "ListPulls") => READERS,
         ("allot.v1.Volumes", "ListVolumes") => READERS,

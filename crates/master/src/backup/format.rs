@@ -1,15 +1,18 @@
 //! Encodes and decodes a backup file. The manual's page on backups describes the layout.
 
 use std::io::{self, Read};
+use std::ops::Range;
 
 use allot_model::Time;
 use allot_store::Entry;
-use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
+use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 
 use crate::FORMAT;
 
 const MAGIC: &[u8] = b"allot backup\n";
-const VERSION: u32 = 1;
+/// Version 2 adds the archive. A cluster without one is saved as version 1.
+const VERSION: u32 = 2;
+const PART_BYTES: u64 = 1 << 20;
 /// The magic, the version and the file's length. Every later version starts with these too.
 const PREAMBLE: usize = MAGIC.len() + 4 + 8;
 
@@ -36,54 +39,118 @@ pub enum FormatError {
     Version { what: &'static str, found: u32, supported: u32 },
 }
 
-pub(crate) fn encode(entries: &[Entry], saved_at: Time) -> Vec<u8> {
-    let body: usize = entries.iter().map(|(key, value)| 8 + key.len() + value.len()).sum();
-    let length = PREAMBLE + 4 + 8 + body + SHA256_OUTPUT_LEN;
-    let mut bytes = Vec::with_capacity(length);
-    bytes.extend(MAGIC);
-    bytes.extend(VERSION.to_be_bytes());
-    bytes.extend((length as u64).to_be_bytes());
+/// What a backup holds.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Contents {
+    pub entries: Vec<Entry>,
+    pub saved_at: Time,
+    /// Where the archive is in the file.
+    pub archive: Range<u64>,
+}
+
+/// The next `length` bytes of `source`, a part at a time.
+pub(super) fn parts_of(
+    mut source: impl Read,
+    length: u64,
+) -> impl Iterator<Item = io::Result<Vec<u8>>> {
+    (0..length).step_by(PART_BYTES as usize).map(move |start| {
+        let mut part = vec![0; PART_BYTES.min(length - start) as usize];
+        source.read_exact(&mut part).map(|()| part)
+    })
+}
+
+/// The file, a part at a time. The archive comes with its length, and is never held in memory.
+pub(super) fn encode(
+    entries: Vec<Entry>,
+    archive: Option<(u64, impl Iterator<Item = io::Result<Vec<u8>>>)>,
+    saved_at: Time,
+) -> impl Iterator<Item = io::Result<Vec<u8>>> {
+    let records: usize = entries.iter().map(|(key, value)| 8 + key.len() + value.len()).sum();
+    let (archive_bytes, archive) = archive.unzip();
+    let length = (PREAMBLE + 4 + 8 + records + SHA256_OUTPUT_LEN) as u64
+        + archive_bytes.map_or(0, |bytes| 8 + bytes);
+    let mut bytes = Vec::from(MAGIC);
+    bytes.extend(if archive.is_some() { VERSION } else { 1 }.to_be_bytes());
+    bytes.extend(length.to_be_bytes());
     bytes.extend(FORMAT.version.to_be_bytes());
     bytes.extend(saved_at.as_micros().to_be_bytes());
-    for part in entries.iter().flat_map(|(key, value)| [key, value]) {
-        // The store holds nothing above 64 MiB.
-        bytes.extend((part.len() as u32).to_be_bytes());
-        bytes.extend(part);
+    if archive.is_some() {
+        bytes.extend((records as u64).to_be_bytes());
     }
-    let sum = digest(&SHA256, &bytes);
-    bytes.extend(sum.as_ref());
-    bytes
+    let mut rest = entries.into_iter().flat_map(|(key, value)| [key, value]);
+    let head = std::iter::from_fn(move || {
+        while (bytes.len() as u64) < PART_BYTES
+            && let Some(part) = rest.next()
+        {
+            // The store holds nothing above 64 MiB.
+            bytes.extend((part.len() as u32).to_be_bytes());
+            bytes.extend(part);
+        }
+        let part: Vec<u8> = bytes.drain(..bytes.len().min(PART_BYTES as usize)).collect();
+        (!part.is_empty()).then_some(Ok(part))
+    });
+    let mut body = head.chain(archive.into_iter().flatten());
+    let mut sum = Some(Context::new(&SHA256));
+    std::iter::from_fn(move || match body.next() {
+        Some(part) => Some(part.inspect(|it| sum.iter_mut().for_each(|sum| sum.update(it)))),
+        None => sum.take().map(|sum| Ok(sum.finish().as_ref().into())),
+    })
 }
 
-/// Reads what [`decode`] needs. Of a file that is not a backup, it reads only the first bytes.
-pub(super) fn read(mut source: impl Read) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    source.by_ref().take(PREAMBLE as u64).read_to_end(&mut bytes)?;
-    if let Ok((_, length)) = preamble(&bytes) {
-        source.take(length).read_to_end(&mut bytes)?;
+/// Reads and checks a whole file. Of one that is not a backup, it reads only the first bytes.
+pub(super) fn decode(mut source: impl Read) -> io::Result<Result<Contents, FormatError>> {
+    let damaged = |why: &str| Ok(Err(FormatError::Damaged(why.into())));
+    let mut read = |most: u64| {
+        let mut bytes = Vec::new();
+        source.by_ref().take(most).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let mut head = read(PREAMBLE as u64)?;
+    let (version, length) = match preamble(&head) {
+        Ok(found) => found,
+        Err(flaw) => return Ok(Err(flaw)),
+    };
+    let summed = length.saturating_sub(SHA256_OUTPUT_LEN as u64);
+    let mut records_end = summed;
+    if version > 1 {
+        head.extend(read(4 + 8 + 8)?);
+        let records = head.last_chunk().map_or(0, |it| u64::from_be_bytes(*it));
+        records_end = summed.min(records.saturating_add(head.len() as u64));
     }
-    Ok(bytes)
+    head.extend(read(records_end.saturating_sub(head.len() as u64))?);
+    let mut sum = Context::new(&SHA256);
+    sum.update(&head);
+    let mut seen = head.len() as u64;
+    while let part = read(PART_BYTES.min(summed.saturating_sub(seen)))?
+        && !part.is_empty()
+    {
+        sum.update(&part);
+        seen += part.len() as u64;
+    }
+    let end = read(SHA256_OUTPUT_LEN as u64 + 1)?;
+    seen += end.len() as u64;
+    if seen < length {
+        Ok(Err(FormatError::Truncated(seen)))
+    } else if seen > length {
+        damaged("it is longer than it was when it was saved")
+    } else if sum.finish().as_ref() != end {
+        damaged("its checksum does not match")
+    } else {
+        Ok(decode_head(&head, version, records_end..summed))
+    }
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Result<(Vec<Entry>, Time), FormatError> {
+/// `head` is the file up to the end of the records.
+fn decode_head(head: &[u8], version: u32, archive: Range<u64>) -> Result<Contents, FormatError> {
     let damaged = |why: &str| FormatError::Damaged(why.into());
-    let (version, length) = preamble(bytes)?;
-    if (bytes.len() as u64) < length {
-        return Err(FormatError::Truncated(bytes.len() as u64));
-    }
-    if bytes.len() as u64 > length {
-        return Err(damaged("it is longer than it was when it was saved"));
-    }
-    let (summed, sum) = bytes.split_at(bytes.len().saturating_sub(SHA256_OUTPUT_LEN));
-    if digest(&SHA256, summed).as_ref() != sum {
-        return Err(damaged("its checksum does not match"));
-    }
     check_version("file", version, VERSION)?;
     let malformed = || damaged("its records do not fit its length");
-    let mut rest = summed.get(PREAMBLE..).ok_or_else(malformed)?;
+    let mut rest = head.get(PREAMBLE..).ok_or_else(malformed)?;
     let records_version = u32::from_be_bytes(take(&mut rest).ok_or_else(malformed)?);
     check_version("record", records_version, FORMAT.version)?;
     let saved_at = Time::from_micros(u64::from_be_bytes(take(&mut rest).ok_or_else(malformed)?));
+    if version > 1 {
+        take::<8>(&mut rest).ok_or_else(malformed)?;
+    }
     let mut entries: Vec<Entry> = Vec::new();
     while !rest.is_empty() {
         let entry = take_part(&mut rest).zip(take_part(&mut rest)).ok_or_else(malformed)?;
@@ -92,7 +159,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<(Vec<Entry>, Time), FormatError> {
         }
         entries.push(entry);
     }
-    Ok((entries, saved_at))
+    Ok(Contents { entries, saved_at, archive })
 }
 
 fn preamble(bytes: &[u8]) -> Result<(u32, u64), FormatError> {
@@ -108,7 +175,11 @@ fn preamble(bytes: &[u8]) -> Result<(u32, u64), FormatError> {
 }
 
 fn check_version(what: &'static str, found: u32, supported: u32) -> Result<(), FormatError> {
-    if found == supported { Ok(()) } else { Err(FormatError::Version { what, found, supported }) }
+    if (1..=supported).contains(&found) {
+        Ok(())
+    } else {
+        Err(FormatError::Version { what, found, supported })
+    }
 }
 
 fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
@@ -122,6 +193,8 @@ fn take_part(rest: &mut &[u8]) -> Option<Vec<u8>> {
 
 #[cfg(test)]
 mod tests {
+    use ring::digest::digest;
+
     use super::*;
 
     const SAVED_AT: Time = Time::from_micros(7);
@@ -143,29 +216,49 @@ mod tests {
         [&bytes, digest(&SHA256, &bytes).as_ref()].concat()
     }
 
+    fn encoded(archive: Option<&[u8]>) -> Vec<u8> {
+        let archive = archive.map(|it| (it.len() as u64, parts_of(it, it.len() as u64)));
+        encode(entries(), archive, SAVED_AT).flat_map(Result::unwrap).collect()
+    }
+
+    fn judge(bytes: &[u8]) -> Result<Contents, FormatError> {
+        decode(bytes).unwrap()
+    }
+
     #[test]
     fn version_one_is_laid_out_as_documented_and_a_later_one_is_named() {
-        assert_eq!(encode(&entries(), SAVED_AT), file(1, 1));
-        assert_eq!(decode(&file(1, 1)), Ok((entries(), SAVED_AT)));
-        for (bytes, what) in [(file(2, 1), "file"), (file(1, 2), "record")] {
-            assert_eq!(decode(&bytes), Err(FormatError::Version { what, found: 2, supported: 1 }));
+        assert_eq!(encoded(None), file(1, 1));
+        let contents = Contents { entries: entries(), saved_at: SAVED_AT, archive: 57..57 };
+        assert_eq!(judge(&file(1, 1)), Ok(contents));
+        for (bytes, what, found) in [(file(3, 1), "file", 3), (file(1, 2), "record", 2)] {
+            let supported = found - 1;
+            assert_eq!(judge(&bytes), Err(FormatError::Version { what, found, supported }));
         }
     }
 
     #[test]
+    fn version_two_has_the_records_length_before_them_and_the_archive_after_them() {
+        let (one, two) = (file(1, 1), encoded(Some(b"tasks")));
+        assert_eq!(two[13..25], [0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 102]);
+        assert_eq!(two[37..70], [&20_u64.to_be_bytes(), &one[37..57], b"tasks"].concat());
+        let contents = Contents { entries: entries(), saved_at: SAVED_AT, archive: 65..70 };
+        assert_eq!(judge(&two), Ok(contents));
+    }
+
+    #[test]
     fn every_cut_and_every_flipped_bit_is_noticed() {
-        let whole = file(1, 1);
-        let judge = |bytes: &[u8]| decode(&read(bytes).unwrap());
         assert_eq!(judge(&[]), Err(FormatError::Empty));
-        for length in 1..whole.len() {
-            assert_eq!(judge(&whole[..length]), Err(FormatError::Truncated(length as u64)));
+        assert_eq!(decode(io::repeat(0)).unwrap(), Err(FormatError::Foreign));
+        for whole in [file(1, 1), encoded(Some(b"tasks"))] {
+            for length in 1..whole.len() {
+                assert_eq!(judge(&whole[..length]), Err(FormatError::Truncated(length as u64)));
+            }
+            for bit in 0..8 * whole.len() {
+                let mut bytes = whole.clone();
+                bytes[bit / 8] ^= 1 << (bit % 8);
+                assert!(judge(&bytes).is_err(), "bit {bit}");
+            }
+            assert!(matches!(judge(&[&whole[..], b"\n"].concat()), Err(FormatError::Damaged(_))));
         }
-        for bit in 0..8 * whole.len() {
-            let mut bytes = whole.clone();
-            bytes[bit / 8] ^= 1 << (bit % 8);
-            assert!(judge(&bytes).is_err(), "bit {bit}");
-        }
-        assert!(matches!(judge(&[&whole[..], b"\n"].concat()), Err(FormatError::Damaged(_))));
-        assert_eq!(decode(&read(io::repeat(0)).unwrap()), Err(FormatError::Foreign));
     }
 }

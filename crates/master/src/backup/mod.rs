@@ -1,12 +1,12 @@
-//! Saves and restores backups: the cluster's records in one file, independent of the store's
-//! layout.
+//! Saves and restores backups: the cluster's records and its archive in one file, independent of
+//! the store's layout.
 //!
 //! Every function here blocks.
 
 mod format;
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use allot_core::{Core, Settings};
@@ -17,7 +17,7 @@ use allot_store::{Batch, Entry, Store};
 pub use self::format::FormatError;
 use crate::access::wall_clock;
 use crate::storage::{self, Recovered};
-use crate::{FORMAT, replication};
+use crate::{FORMAT, archive, replication};
 
 /// A restore commits about this much at a time.
 const BATCH_BYTES: usize = 4 * 1024 * 1024;
@@ -78,13 +78,16 @@ pub struct Summary {
     pub secrets: usize,
 }
 
-/// Encodes a backup of `entries`, which must be sorted by key.
-pub(crate) fn of_records(entries: &[Entry]) -> Vec<u8> {
-    format::encode(entries, wall_clock())
+/// A backup of `entries`, which must be sorted by key, and of an archive with its length.
+pub(crate) fn parts(
+    entries: Vec<Entry>,
+    archive: Option<(u64, impl Iterator<Item = io::Result<Vec<u8>>>)>,
+) -> impl Iterator<Item = io::Result<Vec<u8>>> {
+    format::encode(entries, archive, wall_clock())
 }
 
-/// Encodes a backup from the data directory of a stopped master, single or in a group.
-pub fn of_directory(dir: &Path) -> Result<Vec<u8>, Error> {
+/// Writes a backup from the data directory of a stopped master, single or in a group.
+pub fn of_directory(dir: &Path, to: &Destination) -> Result<(), Error> {
     // Opening a store would create one.
     match fs::metadata(dir.join("state")) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => {
@@ -97,7 +100,35 @@ pub fn of_directory(dir: &Path) -> Result<Vec<u8>, Error> {
         opened => opened?,
     };
     let entries = replication::records_of(&store)?;
-    if entries.is_empty() { Err(Error::NoState(dir.into())) } else { Ok(of_records(&entries)) }
+    if entries.is_empty() {
+        return Err(Error::NoState(dir.into()));
+    }
+    let path = archive::path_in(dir);
+    let archive = archive::first_in(&entries).map(|first| open_archive(&path, first));
+    for part in parts(entries, archive.transpose()?) {
+        let part = part.map_err(Error::io("read", &path))?;
+        to.file().write_all(&part).map_err(Error::io("write", &to.path))?;
+    }
+    Ok(())
+}
+
+/// The length and the bytes of a stopped master's archive, whose records have the entries from
+/// `first` on.
+fn open_archive(
+    path: &Path,
+    first: u64,
+) -> Result<(u64, impl Iterator<Item = io::Result<Vec<u8>>> + use<>), Error> {
+    let unusable = |why: String| crate::Error::Archive { path: path.into(), why };
+    let writer = allot_archive::Writer::open(path).map_err(|why| unusable(why.to_string()))?;
+    writer.checkpoint().map_err(|why| unusable(why.to_string()))?;
+    if writer.position() < first {
+        let why = "it lacks entries; start this master once, or back up another";
+        return Err(unusable(why.into()).into());
+    }
+    drop(writer);
+    let file = File::open(path).map_err(Error::io("read", path))?;
+    let length = file.metadata().map_err(Error::io("read", path))?.len();
+    Ok((length, format::parts_of(file, length)))
 }
 
 /// A backup file being written. It appears complete or not at all, and only its owner can read it.
@@ -123,13 +154,16 @@ impl Destination {
         Ok(Self { path: path.into(), folder: folder.into(), draft, replaces })
     }
 
-    /// Writes and syncs the backup, and reads it back. The file gets its final name only if a
-    /// master could start from it.
-    pub fn save(self, bytes: Vec<u8>) -> Result<Summary, Error> {
+    /// Where the backup's bytes go.
+    pub fn file(&self) -> &File {
+        self.draft.as_file()
+    }
+
+    /// Syncs what was written, and reads it back. The file gets its final name only if a master
+    /// could start from it.
+    pub fn finish(self) -> Result<Summary, Error> {
         let Self { path, folder, draft, replaces } = self;
-        let written = draft.as_file().write_all(&bytes).and_then(|()| draft.as_file().sync_all());
-        written.map_err(Error::io("write", &path))?;
-        drop(bytes);
+        draft.as_file().sync_all().map_err(Error::io("write", &path))?;
         let summary = match open(draft.path()) {
             Err(Error::Unusable { flaw, .. }) => return Err(Error::Unverified { path, flaw }),
             opened => opened?.summary,
@@ -149,15 +183,16 @@ struct Backup {
     summary: Summary,
     entries: Vec<Entry>,
     recovered: Recovered,
+    /// Where the archive is in the file. Empty if there is none.
+    archive: std::ops::Range<u64>,
 }
 
 /// Reads a backup, with every check that a master makes when it starts.
 fn open(path: &Path) -> Result<Backup, Error> {
     let unusable = |flaw| Error::Unusable { path: path.into(), flaw };
     let damaged = |detail| unusable(FormatError::Damaged(detail));
-    let bytes = File::open(path).and_then(format::read).map_err(Error::io("read", path))?;
-    let (entries, saved_at) = format::decode(&bytes).map_err(unusable)?;
-    drop(bytes);
+    let contents = File::open(path).and_then(format::decode).map_err(Error::io("read", path))?;
+    let format::Contents { entries, saved_at, archive } = contents.map_err(unusable)?;
     if entries.is_empty() {
         return Err(damaged("it holds no cluster".into()));
     }
@@ -175,13 +210,13 @@ fn open(path: &Path) -> Result<Backup, Error> {
     let live_tasks = status.live_tasks;
     let secrets = recovered.records.iter().filter(|it| matches!(it, Record::Secret(_))).count();
     let summary = Summary { cluster, saved_at, agents, frameworks, live_tasks, secrets };
-    Ok(Backup { summary, entries, recovered })
+    Ok(Backup { summary, entries, recovered, archive })
 }
 
 /// Makes `dir`, which is new or empty, the data directory of a single master.
 pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
     check_empty(dir)?;
-    let Backup { summary, entries, recovered } = open(file)?;
+    let Backup { summary, entries, recovered, archive } = open(file)?;
     // The epoch rises by one per start or election, far slower than once a millisecond. So the time
     // in milliseconds is above every earlier epoch, also those of other restores of this backup.
     let epoch = Epoch(wall_clock().as_micros() / 1000);
@@ -197,6 +232,10 @@ pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
     if !store.entries()?.is_empty() {
         return Err(Error::NotEmpty { dir: dir.into(), entry: "state".into() });
     }
+    if !archive.is_empty() {
+        let path = archive::path_in(dir);
+        copy_part(file, archive, &path).map_err(Error::io("write", &path))?;
+    }
     // Write the cluster's id last. A master refuses records without one, and so refuses the result
     // of an interrupted restore.
     let mut batch = Batch::new();
@@ -209,6 +248,15 @@ pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
     store.commit(batch)?;
     store.commit(last)?;
     Ok(summary)
+}
+
+fn copy_part(from: &Path, part: std::ops::Range<u64>, to: &Path) -> io::Result<()> {
+    let mut source = File::open(from)?;
+    source.seek(SeekFrom::Start(part.start))?;
+    let mut copy = File::create_new(to)?;
+    io::copy(&mut source.take(part.end - part.start), &mut copy)?;
+    copy.sync_all()?;
+    to.parent().into_iter().try_for_each(|dir| File::open(dir)?.sync_all())
 }
 
 fn check_empty(dir: &Path) -> Result<(), Error> {

@@ -10,9 +10,11 @@ mod counters;
 mod scrape;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod writer;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allot_core::figures::Observation;
@@ -23,10 +25,11 @@ use prometheus_client::metrics::histogram::Histogram;
 
 use self::counters::Counters;
 pub(crate) use self::scrape::{CORE_TIMEOUT, route};
+use crate::archive::Archive;
 
 /// A scrape holds the lock only to copy the counters, whose size is bounded.
 #[derive(Debug, Default)]
-pub(crate) struct Metrics(Mutex<Counters>);
+pub(crate) struct Metrics(Mutex<Counters>, Option<Arc<Archive>>);
 
 /// The counters that extensions can read.
 #[derive(Clone, Debug)]
@@ -41,6 +44,10 @@ pub struct Counts {
 }
 
 impl Metrics {
+    pub(crate) fn new(archive: Option<Arc<Archive>>) -> Self {
+        Self(Mutex::default(), archive)
+    }
+
     pub(crate) fn counts(&self) -> Counts {
         self.0.lock().counts()
     }

@@ -20,8 +20,10 @@ use tokio::sync::Mutex;
 use tonic::Status;
 
 use super::counters::{Counters, Present};
+use super::usage::UsageCounters;
 use super::writer::MetricWriter;
 use super::{Metrics, agents, cluster};
+use crate::archive::{Archive, History};
 use crate::engine_handle::{EngineHandle, ReadContext};
 
 /// Half of the time that Prometheus gives a scrape by default.
@@ -38,6 +40,7 @@ struct Scraper {
     /// The core's time that the latest collection took, and when that collection ended.
     cost: Duration,
     ended: Instant,
+    usage: UsageCounters,
 }
 
 pub(crate) fn route(
@@ -52,6 +55,7 @@ pub(crate) fn route(
         latest: None,
         cost: Duration::ZERO,
         ended: Instant::now(),
+        usage: UsageCounters::default(),
     };
     get(answer).with_state(Arc::new(Mutex::new(scraper)))
 }
@@ -105,7 +109,14 @@ impl Scraper {
             agents.extend(page.items.into_iter().map(agents::row));
             next = page.next;
         }
-        Ok(Snapshot { figures, status, outgoing, agents })
+        if let Ok(history) = History::of(&self.engine) {
+            let began = Instant::now();
+            // A slow archive leaves the counters as they were, and does not fail the scrape.
+            let totals = tokio::time::timeout(self.time_limit / 5, history.usage_of_all_time());
+            totals.await.into_iter().flatten().for_each(|totals| self.usage.update(&totals));
+            self.cost += began.elapsed() / PAUSE_PER_COST;
+        }
+        Ok(Snapshot { figures, status, outgoing, agents, usage: self.usage.clone() })
     }
 
     async fn read<T: Send + 'static>(
@@ -138,6 +149,7 @@ pub(super) struct Snapshot {
     pub(super) status: ClusterStatus,
     pub(super) outgoing: Queues,
     pub(super) agents: Vec<(Hostname, agents::Row)>,
+    pub(super) usage: UsageCounters,
 }
 
 pub(super) fn render(
@@ -153,7 +165,12 @@ pub(super) fn render(
     };
     let counters = metrics.0.lock().copy_and_sweep(now, present.as_ref());
     let mut registry = Registry::default();
-    registry.register_collector(Box::new(Scrape { counters, incoming, core }));
+    registry.register_collector(Box::new(Scrape {
+        counters,
+        incoming,
+        core,
+        archive: metrics.1.clone(),
+    }));
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry).map(|()| text)
 }
@@ -163,6 +180,7 @@ struct Scrape {
     counters: Counters,
     incoming: Queues,
     core: Core,
+    archive: Option<Arc<Archive>>,
 }
 
 impl Collector for Scrape {
@@ -176,12 +194,17 @@ impl Collector for Scrape {
         page.gauge("allot_core_stuck", "1 if the core did not answer in time.", stuck.into())?;
         self.counters.write(page)?;
 
+        let sizes = |it: &Archive| [it.progress().borrow().bytes as f64, it.pending_bytes() as f64];
+        let [bytes, pending] = self.archive.as_deref().map(sizes).unwrap_or_default();
+        page.gauge("allot_archive_bytes", "The size of this master's archive.", bytes)?;
+        page.gauge("allot_archive_pending_bytes", "Entries that the archive lacks.", pending)?;
         let mut queues = Vec::from(self.incoming);
         if let Core::Answered(snapshot) = &self.core {
             cluster::write_shares(&snapshot.figures, page)?;
             cluster::write_capacity(&snapshot.figures, page)?;
             cluster::write_counts(&snapshot.status, page)?;
             agents::write(&snapshot.agents, page)?;
+            snapshot.usage.write(page)?;
             queues.extend(snapshot.outgoing);
             queues.push(("uncommitted", snapshot.status.uncommitted_changes as usize));
         }

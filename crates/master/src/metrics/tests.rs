@@ -49,6 +49,7 @@ fn scrape_at(metrics: &Metrics, now: Instant, figures: Figures, agents: Vec<Agen
     let snapshot = Snapshot {
         figures,
         status: core.unwrap().status(),
+        usage: Default::default(),
         outgoing: [("c", 0), ("d", 0)],
         agents: agents.into_iter().map(agents::row).collect(),
     };

@@ -20,6 +20,7 @@ use super::network::Network;
 use super::state::State;
 use super::wire::{self, RaftState};
 use super::{Disk, LogId, NODE_KEY, Raft, chunks, election};
+use crate::archive::Archive;
 use crate::{Config, Error, FORMAT};
 
 const BOOTSTRAP_RETRY: Duration = Duration::from_millis(200);
@@ -66,6 +67,7 @@ impl Group {
         store: Arc<Store>,
         entries: &[Entry],
         token_cache: Arc<crate::access::TokenCache>,
+        archive: Option<Arc<Archive>>,
         failures: mpsc::UnboundedSender<Error>,
     ) -> Result<(Arc<Self>, RaftState), Error> {
         let own = RaftState::read(entries).map_err(Error::damaged(&store))?;
@@ -84,7 +86,7 @@ impl Group {
             confirmed_as_leader: watch::Sender::default(),
             last_catch_up: LastAttempt::default(),
             storage: OnceLock::new(),
-            disk: Disk { store, failures },
+            disk: Disk { store, archive, failures },
             token_cache,
             had_state: entries.iter().any(|(key, _)| !key.starts_with(super::RAFT_PREFIX)),
             was_member: super::is_member(entries),
@@ -107,6 +109,9 @@ impl Group {
             tasks.spawn(election::beat(self.clone(), raft.clone()));
             tasks.spawn(election::campaign(self.clone(), raft.clone()));
             tasks.spawn(self.clone().advise_until_admitted());
+            if let Some(archive) = self.archive() {
+                tasks.spawn(self.clone().fill_gaps(archive.clone()));
+            }
             self.follow_metrics(&raft).await
         };
         let Err(error): Result<std::convert::Infallible, _> = outcome.await;
@@ -244,6 +249,10 @@ impl Group {
         membership.membership().get_node(&self.node).map(|it| it.addr.clone())
     }
 
+    pub fn archive(&self) -> Option<&Arc<Archive>> {
+        self.disk.archive.as_ref()
+    }
+
     pub(super) fn state(&self) -> Option<&State> {
         self.storage.get().map(|(_, state)| state)
     }
@@ -283,6 +292,7 @@ impl Group {
             last_log: last_log.map(wire::write_id),
             members: membership.iter().flat_map(|it| it.nodes()).map(|(&node, _)| node).collect(),
             secrets_key_ids: self.network.keyring.ids(),
+            archive_position: self.archive().map(|it| it.position()),
         }
     }
 

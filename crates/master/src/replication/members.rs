@@ -40,12 +40,15 @@ fn interrupted(error: impl std::fmt::Display) -> Status {
 }
 
 impl Group {
-    fn membership(&self) -> Membership {
+    pub(super) fn membership(&self) -> Membership {
         let metrics = self.raft.get().map(Raft::metrics);
         metrics.map(|it| it.borrow().membership_config.membership().clone()).unwrap_or_default()
     }
 
-    async fn greet_members(&self, membership: &Membership) -> Vec<(u64, Result<Greeting, Status>)> {
+    pub(super) async fn greet_members(
+        &self,
+        membership: &Membership,
+    ) -> Vec<(u64, Result<Greeting, Status>)> {
         let addresses = membership.nodes().map(|(_, it)| &it.addr);
         let answers = self.network.greet_all(addresses, GREETING_TIMEOUT).await;
         membership.nodes().map(|(&node, _)| node).zip(answers).collect()
@@ -148,6 +151,8 @@ impl Group {
                 ));
             } else if newcomer.format != FORMAT.version {
                 return refuse(format!("{address} runs a release with another stored format"));
+            } else if newcomer.archive_position.is_none() && self.archive().is_some() {
+                return refuse(format!("{address} cannot keep an archive; upgrade it first"));
             } else if membership.nodes().count() >= MEMBERS {
                 return refuse(format!("the group has its limit of {MEMBERS} members"));
             }

@@ -4,6 +4,7 @@
 //! A log entry is a batch of the core's writes, as keys and bytes. The records in the store reflect
 //! the log up to a checkpoint, so they also serve as the Raft snapshot.
 
+mod archives;
 mod bootstrap;
 mod catch_up;
 mod chunks;
@@ -88,6 +89,7 @@ async fn blocking<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) 
 #[derive(Clone)]
 struct Disk {
     store: std::sync::Arc<Store>,
+    archive: Option<std::sync::Arc<crate::archive::Archive>>,
     failures: tokio::sync::mpsc::UnboundedSender<crate::Error>,
 }
 

@@ -62,7 +62,7 @@ impl Network {
 
     /// Makes one call. After a failure the next call reconnects, because TCP on the old connection
     /// would keep backing off long after the network has recovered.
-    async fn call<T, F: Future<Output = Result<tonic::Response<T>, Status>>>(
+    pub(super) async fn call<T, F: Future<Output = Result<tonic::Response<T>, Status>>>(
         &self,
         address: &str,
         time_limit: Duration,

@@ -9,7 +9,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{Group, RAFT_PREFIX, Raft, state, wire};
 use crate::FORMAT;
-use crate::services::Answer;
+use crate::services::{Answer, streams};
 
 /// Far above the size of a request, which exceeds its target size by at most one record.
 const REQUEST_BYTES: usize = 16 << 20;
@@ -70,6 +70,17 @@ impl Service {
 
 #[tonic::async_trait]
 impl Replication for Service {
+    type CopyArchiveStream = streams::Stream<stored::ArchivePart>;
+
+    async fn copy_archive(
+        &self,
+        _: Request<stored::CopyArchiveRequest>,
+    ) -> Answer<Self::CopyArchiveStream> {
+        let archive = self.0.archive().ok_or_else(|| stopped("it keeps no archive"))?;
+        let parts = archive.freeze().await?.parts().chain([Ok(Vec::new())]);
+        Ok(Response::new(streams::of_parts(parts, |data| stored::ArchivePart { data })))
+    }
+
     async fn greet(&self, _: Request<stored::GreetRequest>) -> Answer<stored::Greeting> {
         Ok(Response::new(self.0.greeting()))
     }

@@ -171,10 +171,10 @@ impl RaftStateMachine<Types> for State {
                 applied.membership = StoredMembership::new(applied.applied, membership.clone());
             }
             let taken = assembly.take(entry);
-            taken
-                .iter()
-                .flatten()
-                .for_each(|it| self.0.token_cache.observe(&it.key, it.value.as_deref()));
+            for stored::Write { key, value } in taken.iter().flatten() {
+                self.0.token_cache.observe(key, value.as_deref());
+                self.0.disk.archive.iter().for_each(|it| it.observe(key, value.as_deref()));
+            }
             if assembly.is_empty() {
                 whole.clone_from(applied);
             }
@@ -205,6 +205,7 @@ impl RaftStateMachine<Types> for State {
         };
         let mut stored = self.0.stored.lock().await;
         self.0.token_cache.reset(&records);
+        self.0.disk.archive.iter().for_each(|it| it.observe_all(&records));
         let checkpoint =
             Checkpoint { applied: meta.last_log_id, membership: meta.last_membership.clone() };
         let mut batch = Batch::new();

@@ -18,7 +18,11 @@ use super::{Disk, LogEntry, StorageResult, Types, records_of};
 fn open(dir: &TempDir) -> (Arc<Store>, Log, State) {
     let store = Arc::new(Store::open(dir, crate::FORMAT).unwrap());
     let own = RaftState::read(&store.entries().unwrap()).unwrap();
-    let disk = Disk { store: store.clone(), failures: tokio::sync::mpsc::unbounded_channel().0 };
+    let disk = Disk {
+        store: store.clone(),
+        archive: None,
+        failures: tokio::sync::mpsc::unbounded_channel().0,
+    };
     let state = State::new(disk.clone(), own.checkpoint.clone(), Arc::default());
     (store, Log::new(disk, state.clone(), own), state)
 }

@@ -1,22 +1,20 @@
 //! The `Masters` service: the members of the group, and backups.
 
-use std::pin::Pin;
 use std::sync::{Arc, Weak};
 
 use allot_proto::v1::{self, masters_server::Masters};
 use allot_store::{Entry, Store};
 use tokio::sync::Semaphore;
-use tokio_stream::Stream;
 use tonic::{Request, Response, Status};
 
-use super::{Answer, invalid};
+use super::{Answer, invalid, streams};
 use crate::access::Caller;
+use crate::archive;
 use crate::engine_handle::EngineHandle;
 use crate::replication::{self, Group, RaftTerm};
 
-/// The most backups being sent at once. Each is held in memory.
+/// The most backups being sent at once. Each holds the records in memory.
 const BACKUPS: usize = 4;
-const PART_BYTES: usize = 1024 * 1024;
 
 /// Where the leader finds all of the cluster's records.
 pub(crate) enum Records {
@@ -97,7 +95,7 @@ impl MastersService {
 
 #[tonic::async_trait]
 impl Masters for MastersService {
-    type SaveBackupStream = Pin<Box<dyn Stream<Item = Result<v1::BackupPart, Status>> + Send>>;
+    type SaveBackupStream = streams::Stream<v1::BackupPart>;
 
     async fn find_leader(
         &self,
@@ -146,14 +144,21 @@ impl Masters for MastersService {
         let turn = self.backups.clone().try_acquire_owned().map_err(|_| {
             Status::unavailable(format!("{BACKUPS} backups are being saved; try again later"))
         })?;
+        // The archive first: the records then have the pages that it lacks.
+        let archive = match self.engine.as_ref().and_then(EngineHandle::archive) {
+            Some(term) => Some(term.archive.freeze().await?),
+            None => None,
+        };
         let records = self.records.read().await?;
+        if archive.as_ref().is_some_and(|it| Some(it.position) < archive::first_in(&records)) {
+            return Err(Status::unavailable("the leader's archive is behind; try again later"));
+        }
         self.log(Caller::of(&request)?, "save_backup", "read a backup".into()).await;
-        let bytes = crate::master::blocking(move || Ok(crate::backup::of_records(&records))).await;
-        let bytes = bytes.map_err(|why| Status::internal(why.to_string()))?;
-        let parts = (0..bytes.len()).step_by(PART_BYTES).map(move |start| {
+        let archive = archive.map(|it| (it.length, it.parts()));
+        let parts = crate::backup::parts(records, archive);
+        Ok(Response::new(streams::of_parts(parts, move |data| {
             let _held_by_the_stream = &turn;
-            Ok(v1::BackupPart { data: bytes[start..bytes.len().min(start + PART_BYTES)].into() })
-        });
-        Ok(Response::new(Box::pin(tokio_stream::iter(parts))))
+            v1::BackupPart { data }
+        })))
     }
 }

@@ -3,17 +3,19 @@
 mod access;
 mod agent_link;
 mod events;
+mod history;
 mod images;
 mod input_batch;
 pub(crate) mod interactive;
 mod maintenance;
 mod masters;
 mod operator;
+mod sandboxes;
 mod scheduler;
 mod secrets;
 mod session;
-mod streams;
-mod views;
+pub(crate) mod streams;
+pub(crate) mod views;
 mod volumes;
 mod watch;
 
@@ -21,20 +23,22 @@ use allot_model::Invalid;
 use tonic::{Response, Status};
 
 pub(crate) use access::AccessService;
+pub(crate) use history::{HistoryService, find_task};
 pub(crate) use images::ImagesService;
 pub(crate) use masters::{MastersService, Records};
 pub(crate) use operator::OperatorService;
+pub(crate) use sandboxes::Sandbox;
 pub(crate) use scheduler::check_name;
 pub(crate) use secrets::SecretsService;
 pub(crate) use session::SessionService;
 pub(crate) use volumes::VolumesService;
 
 /// Below the 4 MiB that most gRPC clients accept by default.
-const PAGE_BYTES: usize = 3 * 1024 * 1024;
+pub(crate) const PAGE_BYTES: usize = 3 * 1024 * 1024;
 
 pub(crate) type Answer<T> = Result<Response<T>, Status>;
 
-fn invalid(why: Invalid) -> Status {
+pub(crate) fn invalid(why: Invalid) -> Status {
     allot_proto::status_of(why.into())
 }
 

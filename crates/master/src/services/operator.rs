@@ -3,21 +3,23 @@
 use std::sync::Arc;
 
 use allot_core::views::{Page, PageRequest, RoomQuery, TaskFilter, TaskSelector};
-use allot_core::{Command, Core, Done, SessionId, Settings};
+use allot_core::{Command, Done, Settings};
 use allot_model::{
     AgentId, Invalid, Refusal, Resources, RoleName, RoleSettings, TaskId, TokenKind, limits,
 };
 use allot_proto::v1::relayed_request::Request as ToAgent;
 use allot_proto::v1::relayed_response::Response as FromAgent;
 use allot_proto::v1::{self, operator_server::Operator};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tonic::{Request, Response, Status};
 use tracing::info;
 
 use super::events::{self, READERS};
 use super::streams::{self, Stream};
 use super::watch::{self, WATCHERS};
-use super::{Answer, PAGE_BYTES, invalid, maintenance, unexpected_answer, views};
+use super::{
+    Answer, PAGE_BYTES, Sandbox, find_task, invalid, maintenance, unexpected_answer, views,
+};
 use crate::access::Caller;
 use crate::agent_proxy;
 use crate::engine_handle::{EngineHandle, ReadContext};
@@ -84,19 +86,12 @@ impl OperatorService {
         }
     }
 
-    /// Forwards a read to the agent whose session `session` finds.
-    async fn ask_agent(
-        &self,
-        session: impl FnOnce(&Core) -> Result<SessionId, Refusal> + Send + 'static,
-        request: ToAgent,
-    ) -> Result<Option<FromAgent>, Status> {
-        let _permit = self.proxied_reads.try_acquire().map_err(|_| {
+    fn proxied_read(&self) -> Result<SemaphorePermit<'_>, Status> {
+        self.proxied_reads.try_acquire().map_err(|_| {
             Status::unavailable(format!(
                 "{MAX_PROXIED_READS} reads from agents are already under way; try again later"
             ))
-        })?;
-        let find = move |at: ReadContext<'_>| Ok(at.sessions.proxy(session(at.core)?).cloned());
-        self.engine.read(find).await?.ok_or_else(agent_proxy::disconnected)?.ask(request).await
+        })
     }
 
     /// Runs a command, and returns the id of what it acted on.
@@ -116,13 +111,6 @@ impl OperatorService {
             other => Err(unexpected_answer(&other)),
         }
     }
-}
-
-/// The session of the task's agent. A framework token is refused for another principal's task.
-fn sandbox_of(core: &Core, caller: &Caller, task: &TaskId) -> Result<SessionId, Refusal> {
-    let mut framework = caller.grant().into_iter().filter(|it| it.kind == TokenKind::Framework);
-    framework.try_for_each(|grant| core.check_sandbox_owner(grant, task))?;
-    core.session_of_task(task)
 }
 
 /// The address that a request came from, for the log, and its caller.
@@ -220,9 +208,7 @@ impl Operator for OperatorService {
 
     async fn get_task(&self, request: Request<v1::GetTaskRequest>) -> Answer<v1::TaskView> {
         let task = short("task", request.into_inner().task)?;
-        let view = self.engine.read(move |at| at.core.find_task(&task)).await?;
-        let options = view.record.spec.options();
-        Ok(Response::new(v1::TaskView { options, ..views::task(view) }))
+        find_task(&self.engine, task).await.map(Response::new)
     }
 
     async fn read_output(
@@ -236,11 +222,9 @@ impl Operator for OperatorService {
         request.backpressure &= caller
             .grant()
             .is_none_or(|it| matches!(it.kind, TokenKind::Admin | TokenKind::Framework));
-        let session = move |core: &Core| sandbox_of(core, &caller, &task);
-        match self.ask_agent(session, ToAgent::ReadOutput(request)).await? {
-            Some(FromAgent::ReadOutput(answer)) => Ok(Response::new(answer)),
-            other => Err(agent_proxy::failure(other)),
-        }
+        let _turn = self.proxied_read()?;
+        let sandbox = Sandbox::find(&self.engine, caller.grant(), &task).await?;
+        sandbox.read_output_or_tail(&self.engine, request).await.map(Response::new)
     }
 
     async fn read_file(
@@ -252,11 +236,9 @@ impl Operator for OperatorService {
         let task: TaskId = request.task_id.parse().map_err(invalid)?;
         Invalid::unless_within("bytes in a path", request.path.len(), PATH_BYTES)
             .map_err(invalid)?;
-        let session = move |core: &Core| sandbox_of(core, &caller, &task);
-        match self.ask_agent(session, ToAgent::ReadFile(request)).await? {
-            Some(FromAgent::ReadFile(answer)) => Ok(Response::new(answer)),
-            other => Err(agent_proxy::failure(other)),
-        }
+        let _turn = self.proxied_read()?;
+        let sandbox = Sandbox::find(&self.engine, caller.grant(), &task).await?;
+        sandbox.read_file(&self.engine, request).await.map(Response::new)
     }
 
     async fn read_usage(
@@ -265,8 +247,12 @@ impl Operator for OperatorService {
     ) -> Answer<v1::ReadUsageResponse> {
         let request = request.into_inner();
         let agent: AgentId = request.agent_id.parse().map_err(invalid)?;
-        let session = move |core: &Core| core.session_of_agent(&agent);
-        match self.ask_agent(session, ToAgent::ReadUsage(request)).await? {
+        let _turn = self.proxied_read()?;
+        let find = move |at: ReadContext<'_>| {
+            Ok(at.sessions.proxy(at.core.session_of_agent(&agent)?).cloned())
+        };
+        let proxy = self.engine.read(find).await?.ok_or_else(agent_proxy::disconnected)?;
+        match proxy.ask(ToAgent::ReadUsage(request)).await? {
             Some(FromAgent::ReadUsage(answer)) => Ok(Response::new(answer)),
             other => Err(agent_proxy::failure(other)),
         }
@@ -410,10 +396,9 @@ impl Operator for OperatorService {
         request: Request<v1::WatchEventsRequest>,
     ) -> Answer<Self::WatchEventsStream> {
         let engine = self.engine.of(&Caller::of(&request)?);
-        let v1::WatchEventsRequest { after, follow } = request.into_inner();
-        let after = short("event id", after)?;
-        let stream =
-            streams::open(&self.event_readers, |to| events::feed(engine, to, after, follow));
+        let mut request = request.into_inner();
+        request.after = short("event id", request.after)?;
+        let stream = streams::open(&self.event_readers, |to| events::feed(engine, to, request));
         stream.map(Response::new).ok_or_else(|| {
             Status::unavailable(format!("{READERS} clients already read events; try again later"))
         })

@@ -43,7 +43,9 @@ struct Framework {
 /// notes with an admin's rights.
 pub(crate) fn check_name(call: &Call) -> Result<(), Invalid> {
     match call {
-        Call::Subscribe(it) if it.info.name.as_str().starts_with("allot.") => {
+        Call::Subscribe(it)
+            if it.info.name.as_str().starts_with(allot_model::records::OWN_FRAMEWORKS) =>
+        {
             let why = "names that start with \"allot.\" are the master's own";
             Err(Invalid::value("framework name", it.info.name.as_str(), why))
         }

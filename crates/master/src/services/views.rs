@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use allot_core::Settings;
 use allot_core::views::{
-    AgentState, AgentView, Capacity, Cause, CauseKind, ClusterStatus, EarmarkView, Explanation,
-    Explanations, FrameworkState, FrameworkView, OfferView, ReservationView, RoleView, RoomCount,
-    TaskView,
+    AgentState, AgentView, Capacity, Cause, CauseKind, ClusterEvent, ClusterStatus, EarmarkView,
+    Explanation, Explanations, FrameworkState, FrameworkView, OfferView, ReservationView, RoleView,
+    RoomCount, TaskView,
 };
 use allot_model::{TaskKind, Time};
 use allot_proto::{millis, v1};
@@ -136,7 +136,7 @@ pub(super) fn offer(view: OfferView) -> v1::OfferView {
 }
 
 /// The environment is left out, because it may hold secrets.
-pub(super) fn task(view: TaskView) -> v1::TaskView {
+pub(crate) fn task(view: TaskView) -> v1::TaskView {
     let record = &*view.record;
     v1::TaskView {
         id: record.spec.id.to_string(),
@@ -156,6 +156,9 @@ pub(super) fn task(view: TaskView) -> v1::TaskView {
         waited_micros: record.waited.map(|span| span.as_micros() as u64),
         priority: record.priority,
         options: Default::default(),
+        principal: record.principal.as_ref().map(ToString::to_string).unwrap_or_default(),
+        job: record.job().into(),
+        released_unix_micros: None,
         is_executor: record.spec.kind == TaskKind::Executor,
         executor_id: record.spec.executor().map(ToString::to_string).unwrap_or_default(),
     }
@@ -236,5 +239,25 @@ fn earmark(view: EarmarkView) -> v1::Earmark {
         hostname: view.hostname.to_string(),
         gathered: Some(view.gathered.into()),
         age_millis: millis(view.age),
+    }
+}
+
+pub(crate) fn event(event: ClusterEvent) -> v1::ClusterEvent {
+    fn text(name: Option<impl ToString>) -> String {
+        name.map(|name| name.to_string()).unwrap_or_default()
+    }
+    v1::ClusterEvent {
+        id: event.id,
+        time_unix_micros: event.time.as_micros(),
+        kind: event.subject.into(),
+        what: event.what,
+        hostname: text(event.hostname),
+        framework_name: text(event.framework),
+        task_id: text(event.task),
+        reason: allot_proto::write_reason(event.reason),
+        claimant: text(event.claimant),
+        message: event.message,
+        principal: text(event.principal),
+        job: String::new(),
     }
 }

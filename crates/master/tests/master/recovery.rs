@@ -62,7 +62,8 @@ async fn history_on_disk_is_bounded() {
     let ids = |prefix| keys.iter().filter_map(|key| key.strip_prefix(prefix)).collect::<Vec<_>>();
     assert_eq!(ids("task/"), ["t35", "t36", "t37", "t38", "t39"]);
     assert_eq!(ids("progress/"), ids("task/"));
-    assert_eq!(keys.len(), 10 + 3, "besides: the cluster, the agent and the framework");
+    let others = keys.len() - ids("archive").len();
+    assert_eq!(others, 10 + 3, "besides: the cluster, the agent and the framework");
 }
 
 #[tokio::test]

@@ -73,7 +73,7 @@ async fn a_change_to_a_role_is_answered_only_once_it_is_durable() {
     until(async || roles(&cluster).await.len() == 1).await;
     let (backlog, was_answered) = (cluster.status().await.uncommitted_changes, call.is_finished());
     cluster.disk.set(|disk| disk.stalled = false);
-    assert_eq!((backlog, was_answered), (1, false));
+    assert_eq!((backlog, was_answered), (2, false), "the role, and its event");
     soon(call).await.unwrap().unwrap();
 }
 

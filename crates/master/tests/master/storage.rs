@@ -67,7 +67,8 @@ async fn a_thousand_offers_write_nothing() {
 
 #[tokio::test]
 async fn an_agent_is_written_only_when_it_has_changed() {
-    let cluster = Fixture::start().await;
+    // With an archive, each connection is also stored as an event.
+    let cluster = Fixture::with(|config| config.has_archive = false).await;
     let mut agent = Agent::register(&cluster.channel, registration("a", 1)).await;
     cluster.settle().await;
     let before = cluster.disk.batches();

@@ -14,23 +14,35 @@ impl Operator {
     /// Returns one page of the events after the id `after`. With `None`, it starts at the oldest
     /// event that the master keeps. Until a page is `caught_up`, call again with its `cursor`.
     pub async fn events(&self, after: Option<&str>) -> Result<api::EventBatch, Error> {
+        let after = after.unwrap_or_default().into();
+        self.events_for(&api::WatchEventsRequest { after, ..Default::default() }).await
+    }
+
+    /// As [`events`](Self::events), with a filter or another start. `follow` is ignored.
+    pub async fn events_for(
+        &self,
+        request: &api::WatchEventsRequest,
+    ) -> Result<api::EventBatch, Error> {
         let send = |channel| async move {
             let mut client = Client::new(channel).max_decoding_message_size(limits::WIRE_BYTES);
-            let request =
-                api::WatchEventsRequest { after: after.unwrap_or_default().into(), follow: false };
+            let request = api::WatchEventsRequest { follow: false, ..request.clone() };
             let first = client.watch_events(request).await?.into_inner().message().await?;
             first.map(Response::new).ok_or_else(|| Status::cancelled("it closed the connection"))
         };
-        self.read(send).await
+        self.wait(send).await
     }
 
     /// Watches the events after the id `after`. With `None`, it starts at the oldest event that the
     /// master keeps. The watch connects on its first [`next`](EventWatch::next).
     pub fn watch_events(&self, after: Option<&str>) -> EventWatch {
-        EventWatch {
-            stream: ResumingStream::new(self.0.dialer.clone()),
-            cursor: after.unwrap_or_default().into(),
-        }
+        let after = after.unwrap_or_default().into();
+        self.watch_events_for(api::WatchEventsRequest { after, ..Default::default() })
+    }
+
+    /// As [`watch_events`](Self::watch_events), with a filter or another start.
+    pub fn watch_events_for(&self, request: api::WatchEventsRequest) -> EventWatch {
+        let request = api::WatchEventsRequest { follow: true, ..request };
+        EventWatch { stream: ResumingStream::new(self.0.dialer.clone()), request }
     }
 }
 
@@ -54,7 +66,7 @@ impl Operator {
 #[derive(Debug)]
 pub struct EventWatch {
     stream: ResumingStream<api::EventBatch>,
-    cursor: String,
+    request: api::WatchEventsRequest,
 }
 
 impl EventWatch {
@@ -68,16 +80,16 @@ impl EventWatch {
 
     /// Waits for events, and returns them oldest first, each once.
     ///
-    /// `missed` is set if some may have been lost just before these: the reader fell too far
-    /// behind, or the master restarted. The first batch on each connection may be empty.
+    /// `missed` is set if some may have been lost just before these: the archive has removed them,
+    /// or the master was restored from a backup. A batch may be empty.
     ///
     /// After an error or a cancellation, calling again goes on where it stopped.
     pub async fn next(&mut self) -> Result<api::EventBatch, Error> {
-        let request = &api::WatchEventsRequest { after: self.cursor.clone(), follow: true };
+        let request = &self.request;
         let open = |mut client: Client| async move { client.watch_events(request.clone()).await };
         let batch = self.stream.next(open).await?;
         self.stream.reset_backoff();
-        self.cursor.clone_from(&batch.cursor);
+        self.request.after.clone_from(&batch.cursor);
         Ok(batch)
     }
 }

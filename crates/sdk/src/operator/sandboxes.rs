@@ -34,7 +34,12 @@ impl Operator {
         path: &str,
         offset: u64,
     ) -> Result<api::ReadFileResponse, Error> {
-        let request = api::ReadFileRequest { task_id: task.to_string(), path: path.into(), offset };
+        let request = api::ReadFileRequest {
+            task_id: task.to_string(),
+            path: path.into(),
+            offset,
+            ..Default::default()
+        };
         self.wait(rpc!(Client::read_file, request)).await
     }
 

@@ -18,6 +18,11 @@ impl Notes {
         self.add_many(what, 1);
     }
 
+    /// Adds each note whose condition holds.
+    pub fn add_each(&mut self, notes: impl IntoIterator<Item = (bool, &'static str)>) {
+        notes.into_iter().for_each(|(applies, what)| self.add_many(what, applies.into()));
+    }
+
     pub fn add_many(&mut self, what: impl Into<Cow<'static, str>>, count: u64) {
         let what = what.into();
         match self.0.iter_mut().find(|(known, _)| *known == what) {

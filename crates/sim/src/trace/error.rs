@@ -39,6 +39,10 @@ impl Fault {
         Self { column: Some(column.to_string()), ..self }
     }
 
+    pub fn with_remedy(self, remedy: &str) -> Self {
+        Self { message: format!("{}; {remedy}", self.message), ..self }
+    }
+
     pub fn in_file(self, path: &Path) -> TraceError {
         let line = self.line.map(|line| format!(", line {line}")).unwrap_or_default();
         let column = self.column.map(|column| format!(", column {column}")).unwrap_or_default();

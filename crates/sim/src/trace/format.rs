@@ -8,10 +8,13 @@ use allot_model::Invalid;
 
 use super::error::Fault;
 use super::table::Table;
-use super::{AgentGroup, Trace, TraceError, alibaba, cook, json, plain, swf, text};
+use super::{AgentGroup, Trace, TraceError, alibaba, cook, json, plain, sacct, swf, text};
 
 const NOT_TASKS: &str = "it lists agents, not tasks";
 const NOT_AGENTS: &str = "it lists tasks, not agents";
+const ACCEPTED: &str = "a trace is plain CSV, an Alibaba pod list, Cook's JSON, the Standard \
+    Workload Format or the output of sacct --parsable2 with its header, and --trace-format names \
+    one that is not detected";
 
 /// The formats of a trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +28,8 @@ pub enum Format {
     Cook,
     /// The Standard Workload Format.
     Swf,
+    /// What Slurm's `sacct --parsable2` prints.
+    Sacct,
 }
 
 impl FromStr for Format {
@@ -36,7 +41,8 @@ impl FromStr for Format {
             "alibaba" => Ok(Self::Alibaba),
             "cook" => Ok(Self::Cook),
             "swf" => Ok(Self::Swf),
-            _ => Err(Invalid::value("trace format", text, "use csv, alibaba, cook or swf")),
+            "sacct" => Ok(Self::Sacct),
+            _ => Err(Invalid::value("trace format", text, "use csv, alibaba, cook, swf or sacct")),
         }
     }
 }
@@ -48,6 +54,7 @@ impl fmt::Display for Format {
             Self::Alibaba => "alibaba",
             Self::Cook => "cook",
             Self::Swf => "swf",
+            Self::Sacct => "sacct",
         })
     }
 }
@@ -68,6 +75,7 @@ fn trace(text: &str, format: Option<Format>) -> Result<Trace, Fault> {
         Some(Format::Alibaba) => alibaba::trace(&Table::find(text, &[&alibaba::PODS])?),
         Some(Format::Cook) => cook::trace(text),
         Some(Format::Swf) => swf::trace(text),
+        Some(Format::Sacct) => sacct::trace(text),
         None if json::is_json(text) => cook::trace(text).map_err(|fault| {
             if cook::agents(text).is_ok() { Fault::new(NOT_TASKS) } else { fault }
         }),
@@ -75,8 +83,9 @@ fn trace(text: &str, format: Option<Format>) -> Result<Trace, Fault> {
             Ok(table) if std::ptr::eq(table.schema, &plain::TASKS) => plain::trace(&table),
             Ok(table) => alibaba::trace(&table),
             Err(_) if swf::resembles(text) => swf::trace(text),
+            Err(_) if sacct::resembles(text) => sacct::trace(text),
             Err(_) if agents(text).is_ok() => Err(Fault::new(NOT_TASKS)),
-            Err(fault) => Err(fault),
+            Err(fault) => Err(fault.with_remedy(ACCEPTED)),
         },
     }
 }
@@ -91,7 +100,8 @@ fn agents(text: &str) -> Result<Vec<AgentGroup>, Fault> {
     if Table::find(text, &[&plain::TASKS, &alibaba::PODS]).is_ok() {
         return Err(Fault::new(NOT_AGENTS));
     }
-    let table = Table::find(text, &[&plain::AGENTS, &alibaba::NODES])?;
+    let table = Table::find(text, &[&plain::AGENTS, &alibaba::NODES])
+        .map_err(|fault| if sacct::resembles(text) { Fault::new(NOT_AGENTS) } else { fault })?;
     if std::ptr::eq(table.schema, &plain::AGENTS) {
         plain::agents(&table)
     } else {

@@ -10,6 +10,7 @@ mod json;
 pub mod limits;
 mod number;
 mod plain;
+mod sacct;
 mod swf;
 mod table;
 mod text;

@@ -32,10 +32,16 @@ fn job_lines(text: &str) -> impl Iterator<Item = (u64, &str)> {
 }
 
 /// Whether the text starts like SWF. It need not be valid, so that errors are reported as SWF's.
+///
+/// Other tables hold rows of numbers too. SWF has no header, has 18 fields, and shows itself by a
+/// `;` comment or by a -1 for an unknown value.
 pub(super) fn resembles(text: &str) -> bool {
     let is_number = |field: &&str| field.parse::<f64>().is_ok();
-    let is_job = |line: &str| line.split_whitespace().take(FIELDS).filter(is_number).count() >= 12;
-    job_lines(text).take(5).any(|(_, line)| is_job(line))
+    let fields = |(_, line)| str::split_whitespace(line).take(FIELDS + 1).collect();
+    let lines: Vec<Vec<&str>> = job_lines(text).take(5).map(fields).collect();
+    lines.first().is_some_and(|first| first.iter().copied().filter(is_number).count() >= 12)
+        && lines.iter().any(|fields| fields.len() == FIELDS)
+        && (text.trim_start().starts_with(';') || lines.iter().any(|line| line.contains(&"-1")))
 }
 
 struct Line<'a> {
@@ -123,18 +129,14 @@ fn job(line: &Line, notes: &mut Notes) -> Result<Option<Job>, Fault> {
         return Ok(None);
     };
     let follows = line.whole(PRECEDING)?.is_some_and(|job| job > 0);
-    for (applies, note) in [
+    notes.add_each([
         (count > 1, "jobs of several processors, run as one-cpu tasks that start independently"),
         (allocated.is_none(), "jobs with no allocated processors, given those they requested"),
         (asked.is_none() && used.is_some(), "jobs with no requested memory, given what they used"),
         (asked.or(used).is_none(), "jobs whose memory is unknown, given none"),
         (user.is_none(), "jobs whose user is unknown, given to the tenant \"unknown\""),
         (follows, "jobs that follow another, submitted at their recorded time"),
-    ] {
-        if applies {
-            notes.add(note);
-        }
-    }
+    ]);
     let tenant = user.map_or_else(|| "unknown".into(), |user| format!("user-{user}"));
     let shape = [(ResourceName::Cpus, 1000), (ResourceName::Mem, asked.or(used).unwrap_or(0))];
     Ok(Some(Job {

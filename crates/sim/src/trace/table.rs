@@ -20,6 +20,7 @@ const ALIASES: [(&str, &str); 4] =
 pub(super) struct Schema {
     /// What a message calls such a file.
     pub what: &'static str,
+    /// An entry such as `JobID or JobIDRaw` needs one of its columns.
     pub required: &'static [&'static str],
     pub optional: &'static [&'static str],
     /// Those of the above that hold no number.
@@ -32,23 +33,36 @@ fn squeezed(text: &str) -> String {
 }
 
 impl Schema {
-    fn column(&self, heading: &str) -> Option<&'static str> {
+    fn required_names(&self) -> impl Iterator<Item = &'static str> {
+        self.required.iter().flat_map(|entry| entry.split(" or "))
+    }
+
+    pub fn column(&self, heading: &str) -> Option<&'static str> {
         let heading = squeezed(heading);
         let named = |name: &str| {
-            let mut all = self.required.iter().chain(self.optional).copied();
-            all.find(|column| column.bytes().filter(|&byte| byte != b'_').eq(name.bytes()))
+            let mut all = self.required_names().chain(self.optional.iter().copied());
+            all.find(|column| {
+                let letters = column.bytes().filter(|&byte| byte != b'_');
+                letters.map(|byte| byte.to_ascii_lowercase()).eq(name.bytes())
+            })
         };
         named(&heading).or_else(|| named(ALIASES.iter().find(|(alias, _)| *alias == heading)?.1))
     }
 }
 
-fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
+fn reader(text: &str, separator: u8, quoting: bool) -> csv::Reader<&[u8]> {
     let mut builder = csv::ReaderBuilder::new();
-    builder.delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes())
+    builder.delimiter(separator).quoting(quoting);
+    builder.has_headers(false).flexible(true).from_reader(text.as_bytes())
 }
 
 fn is_blank(line: &str) -> bool {
     line.chars().all(|c| c.is_whitespace() || matches!(c, ',' | ';' | '|' | '"'))
+}
+
+/// The lines, with their numbers, among which a header must be.
+pub(super) fn first_lines(text: &str) -> impl Iterator<Item = (u64, &str)> {
+    text::lines(text).filter(|(_, line)| !is_blank(line)).take(HEADER_WITHIN)
 }
 
 pub(super) struct Table<'a> {
@@ -56,20 +70,24 @@ pub(super) struct Table<'a> {
     separator: u8,
     header: StringRecord,
     header_line: u64,
+    /// The header as it was written.
+    header_text: &'a str,
     /// Lines with text above the header.
     titles: usize,
     /// The known columns, with their positions.
     columns: Vec<(&'static str, usize)>,
     /// All that follows the header.
     body: &'a str,
+    /// In a table that has no quoting, the positions of the columns that may hold the separator.
+    free_text: Option<Vec<usize>>,
 }
 
 impl<'a> Table<'a> {
     /// Finds the first line that is a header of one of `schemas`. If there is none, the fault says
-    /// what the nearest lacks.
+    /// what the nearest lacks, unless none of several schemas is near.
     pub fn find(text: &'a str, schemas: &[&'static Schema]) -> Result<Self, Fault> {
         text::check_line_lengths(text)?;
-        let mut nearest: Option<(Self, &str)> = None;
+        let mut nearest: Option<Self> = None;
         let mut end = 0;
         let lines = text::lines(text).map(|(number, line)| {
             end += line.len() + 1;
@@ -80,13 +98,15 @@ impl<'a> Table<'a> {
             // A CSV reader is costly to create, so only lines that name a column are parsed. The
             // first line always is, so that the error can quote it if there is no header.
             let words = squeezed(line);
-            let mut required = schemas.iter().flat_map(|schema| schema.required);
+            let mut required = schemas.iter().flat_map(|schema| schema.required_names());
             let is_likely = required.any(|name| words.contains(&squeezed(name)));
             for separator in SEPARATORS {
                 if nearest.is_some() && !(is_likely && line.as_bytes().contains(&separator)) {
                     continue;
                 }
-                let Some(Ok(header)) = reader(line, separator).records().next() else { continue };
+                let Some(Ok(header)) = reader(line, separator, true).records().next() else {
+                    continue;
+                };
                 // No header is this wide, and looking through it for each schema would be slow.
                 if header.len() > 20_000 {
                     continue;
@@ -95,27 +115,73 @@ impl<'a> Table<'a> {
                     let known = |(at, heading)| Some((schema.column(heading)?, at));
                     let columns = header.iter().enumerate().filter_map(known).collect();
                     let header = header.clone();
-                    let table =
-                        Self { schema, separator, header, header_line, titles, columns, body };
+                    let table = Self {
+                        schema,
+                        separator,
+                        header,
+                        header_line,
+                        header_text: line,
+                        titles,
+                        columns,
+                        body,
+                        free_text: None,
+                    };
                     if table.missing().is_empty() {
                         return Ok(table);
                     }
-                    if nearest.as_ref().is_none_or(|(best, _)| table.found() > best.found()) {
-                        nearest = Some((table, line));
+                    if nearest.as_ref().is_none_or(|best| table.found() > best.found()) {
+                        nearest = Some(table);
                     }
                 }
             }
         }
-        let Some((table, line)) = nearest else { return Err(Fault::new("it has no header")) };
-        let why = format!(
-            "expected a header; as {} it lacks {}",
-            table.schema.what,
-            match &table.missing()[..] {
-                [one] => format!("the column {one}"),
-                several => format!("the columns {}", several.join(", ")),
+        let Some(table) = nearest else { return Err(Fault::new("it has no header")) };
+        let what = table.schema.what;
+        let why = match (schemas, &table.missing()[..]) {
+            ([first, _, ..], missing) if missing.len() > table.found() => {
+                format!("this is no known header; {} has {}", first.what, first.required.join(","))
             }
-        );
-        Err(Fault::found(line, why).on_line(table.header_line))
+            (_, [one]) => format!("expected a header; as {what} it lacks the column {one}"),
+            (_, several) => {
+                format!("expected a header; as {what} it lacks the columns {}", several.join(", "))
+            }
+        };
+        Err(Fault::found(table.header_text, why).on_line(table.header_line))
+    }
+
+    /// For a program that joins cells with `separator` and quotes nothing. The unused columns
+    /// `headings` may then hold quotes and the separator. Another separator, or a header in
+    /// quotes, shows that the file was saved again as ordinary CSV.
+    pub fn with_free_text(mut self, separator: u8, headings: &[&str]) -> Self {
+        if self.separator == separator && !self.header_text.contains('"') {
+            let is_free = |name: &str| headings.iter().any(|it| it.eq_ignore_ascii_case(name));
+            let free = self.unused().filter(|(_, name)| is_free(name));
+            self.free_text = Some(free.map(|(at, _)| at).collect());
+        }
+        self
+    }
+
+    fn body_reader(&self) -> csv::Reader<&'a [u8]> {
+        reader(self.body, self.separator, self.free_text.is_none())
+    }
+
+    /// Drops the extra cells that separators in free text made, so that the known columns line
+    /// up. Returns false if a known column could be on either side of those cells.
+    fn realign(&self, record: &mut StringRecord) -> bool {
+        let extra = record.len().saturating_sub(self.header.len());
+        let free = self.free_text.as_deref().unwrap_or_default();
+        let (Some(&first), Some(&last), 1..) = (free.first(), free.last(), extra) else {
+            return true;
+        };
+        if self.columns.iter().any(|(_, at)| (first..last).contains(at)) {
+            return false;
+        }
+        *record = record.iter().take(first).chain(record.iter().skip(first + extra)).collect();
+        true
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.position(name).is_some()
     }
 
     fn position(&self, name: &str) -> Option<usize> {
@@ -123,7 +189,8 @@ impl<'a> Table<'a> {
     }
 
     fn missing(&self) -> Vec<&'static str> {
-        self.schema.required.iter().copied().filter(|name| self.position(name).is_none()).collect()
+        let is_missing = |entry: &&str| !entry.split(" or ").any(|name| self.has(name));
+        self.schema.required.iter().copied().filter(is_missing).collect()
     }
 
     fn found(&self) -> usize {
@@ -137,7 +204,7 @@ impl<'a> Table<'a> {
         }
         let numeric = self.columns.iter().filter(|(name, _)| !self.schema.textual.contains(name));
         let numeric: Vec<_> = numeric.map(|&(_, at)| at).collect();
-        let (mut reader, mut record) = (reader(self.body, self.separator), StringRecord::new());
+        let (mut reader, mut record) = (self.body_reader(), StringRecord::new());
         let mut shown = None;
         while reader.read_record(&mut record).unwrap_or(false) {
             for mark in numeric.iter().filter_map(|&at| Mark::shown_by(record.get(at)?.trim())) {
@@ -186,7 +253,7 @@ impl<'a> Table<'a> {
         let convention = self.convention();
         let named = self.header.iter().enumerate().filter(|(_, name)| !name.trim().is_empty());
         let width = named.last().map_or(0, |(at, _)| at + 1);
-        let (mut reader, mut record) = (reader(self.body, self.separator), StringRecord::new());
+        let (mut reader, mut record) = (self.body_reader(), StringRecord::new());
         loop {
             let start = reader.position().clone();
             if !reader.read_record(&mut record).map_err(Fault::new)? {
@@ -197,6 +264,12 @@ impl<'a> Table<'a> {
             let raw = span.trim_start_matches('\n');
             let line = self.header_line + start.line() + (span.len() - raw.len()) as u64;
             let raw = raw.trim_end_matches('\n');
+            if !self.realign(&mut record) {
+                notes.add(
+                    "rows with the separator in one of several columns of free text, left out",
+                );
+                continue;
+            }
             let row = Row { table: self, record: &record, convention, line };
             // Only a quote that is never closed takes in the file's last line end.
             let last = record.iter().next_back().unwrap_or_default();

@@ -111,7 +111,7 @@ impl Driver {
         if let Some((id, is_in_executor)) = launched {
             cached.inspect(|it| table.set_image_tree(&id, &it.tree));
             let has_ended = if is_in_executor { Some(true) } else { table.has_ended(id.as_str()) };
-            self.reads.wake(id.as_str(), has_ended);
+            self.reads.launched(id.as_str(), table.tenant_of_files(id.as_str()), has_ended);
         }
     }
 
@@ -129,7 +129,7 @@ impl Driver {
                 self.usage_reads.begin(id, table, &housekeeper.sizes(), answers)
             }
             Some(relayed_request::Request::ReadOutput(read)) => {
-                self.require_own_files(&read.task_id)?;
+                self.require_own_files(&read.task_id, &read.tenant)?;
                 let is_waiting = self.components.images.is_waiting(&read.task_id);
                 let has_ended = self.components.table.has_ended(&read.task_id);
                 if read.backpressure && has_ended == Some(false) {
@@ -142,7 +142,7 @@ impl Driver {
                 self.reads.begin(id, read, has_ended.or(is_waiting.then_some(false)), answers)
             }
             Some(relayed_request::Request::ReadFile(read)) => {
-                self.require_own_files(&read.task_id)?;
+                self.require_own_files(&read.task_id, &read.tenant)?;
                 self.browser.begin(id, read, answers)
             }
             Some(relayed_request::Request::ResolveImage(request)) => {
@@ -160,8 +160,10 @@ impl Driver {
         }
     }
 
-    fn require_own_files(&self, task: &str) -> Result<(), Refused> {
-        let Some(executor) = self.components.table.executor_of(task) else { return Ok(()) };
+    fn require_own_files(&self, task: &str, tenant: &str) -> Result<(), Refused> {
+        let table = &self.components.table;
+        reads::check_tenant(task, tenant, table.tenant_of_files(task).map(|it| &**it))?;
+        let Some(executor) = table.executor_of(task) else { return Ok(()) };
         let why = format!(
             "task {task} has no output or sandbox of its own; read those of its executor, {executor}"
         );

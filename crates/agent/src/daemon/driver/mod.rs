@@ -13,8 +13,8 @@ use std::future::pending;
 use std::mem::take;
 use std::sync::Arc;
 
+use allot_model::InstanceId;
 use allot_model::agent::{AgentInfo, Condition, Report};
-use allot_model::{InstanceId, TaskId};
 use allot_proto::{Backoff, Dialer};
 use allot_store::Batch;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -46,6 +46,7 @@ use crate::host::condition::Conditions;
 use crate::runtime::supervisor::client::Client;
 use crate::sandbox::browse::Browser;
 use crate::sandbox::reads::Reads;
+use crate::sandbox::worker::{Job, Worker};
 use crate::tasks::TaskTable;
 
 const EVENTS_PER_TURN: usize = 256;
@@ -64,8 +65,7 @@ pub(crate) struct Components {
     pub images: Images,
     pub hello: Hello,
     pub housekeeper: Housekeeper,
-    /// Takes the tasks whose files are to be removed.
-    pub remover: std::sync::mpsc::Sender<TaskId>,
+    pub sandbox_worker: Worker,
 }
 
 pub(crate) struct Driver {
@@ -234,7 +234,8 @@ impl Driver {
 
     /// Carries out the table's effects, and starts a commit if one is due.
     fn apply_effects(&mut self) {
-        let Components { table, committer, remover, launcher, volumes, .. } = &mut self.components;
+        let Components { table, committer, sandbox_worker, housekeeper, launcher, volumes, .. } =
+            &mut self.components;
         for request in take(&mut table.effects.volume_requests) {
             volumes.prepare(table, request);
         }
@@ -261,7 +262,11 @@ impl Driver {
             }
         }
         for task in take(&mut table.effects.discard) {
-            let _ = remover.send(task);
+            sandbox_worker.send(Job::Remove(task));
+        }
+        for (task, tenant) in table.retired.take_new() {
+            sandbox_worker.send(Job::Stamp(task.clone(), tenant.clone()));
+            housekeeper.keep(task, tenant, clock::now());
         }
         if (self.identity_changed || table.has_changes())
             && committer.is_due(self.identity_changed || table.launch_waits())

@@ -66,7 +66,8 @@ impl AgentHandle {
                     segments::read(&first, offset, max).map_err(failed)?;
                 return Ok(FilePart { offset, data, size: segments::size(&first) });
             }
-            let read = shared.browser.read(&ReadFileRequest { task_id, path, offset }, max)?;
+            let request = ReadFileRequest { task_id, path, offset, ..Default::default() };
+            let read = shared.browser.read(&request, max)?;
             let file = read.info.filter(|info| info.kind() == Kind::File);
             let file = file.ok_or_else(|| HandleError::Invalid("that is a directory".into()))?;
             Ok(FilePart { offset, data: read.data, size: file.size })
@@ -80,7 +81,7 @@ impl AgentHandle {
         let task_id = task.to_string();
         let path = path.to_string();
         self.blocking(move || {
-            let mut request = ReadFileRequest { task_id, path, offset: 0 };
+            let mut request = ReadFileRequest { task_id, path, ..Default::default() };
             let mut entries = Vec::new();
             loop {
                 let read = shared.browser.read(&request, 0)?;

@@ -5,9 +5,6 @@ use std::time::{Duration, Instant};
 
 use allot_model::TaskId;
 use allot_model::units::format_size_rounded;
-use nix::fcntl::AT_FDCWD;
-use nix::sys::stat::{UtimensatFlags, utimensat};
-use nix::sys::time::TimeSpec;
 
 use super::output;
 use crate::sandbox::data_dir::DataDir;
@@ -74,13 +71,6 @@ impl Disk {
         let next = scaled(taken, after.at - before.at, pause * 2);
         let free = after.space.free.saturating_sub(next);
         next > 0 && is_critical(Space { free, ..after.space }, self.reserve)
-    }
-
-    /// Sets the sandbox's modification time, so that its age counts from the end of its task.
-    pub(crate) fn stamp(&self, task: &TaskId) {
-        let path = self.dir.sandbox(task.as_str());
-        let now = &TimeSpec::UTIME_NOW;
-        let _ = utimensat(AT_FDCWD, &path, now, now, UtimensatFlags::NoFollowSymlink);
     }
 
     /// Call this before removing sandboxes, so that one task's output cannot cost another its
@@ -151,7 +141,7 @@ impl Disk {
 }
 
 /// The last bytes of a stream that are never trimmed: twice what an attached reader may lag.
-fn safe_tail(output_limit: u64) -> u64 {
+pub(super) fn safe_tail(output_limit: u64) -> u64 {
     2 * unread_limit(output_limit).max(MIN_OUTPUT)
 }
 

@@ -8,8 +8,8 @@ mod show;
 
 use std::path::PathBuf;
 
-use allot_sdk::{JobChange, Operator, TaskQuery, api};
-use anyhow::Context;
+use allot_sdk::{JobChange, Operator, RefusalKind, TaskId, TaskQuery, api};
+use anyhow::bail;
 
 use self::file::JobFile;
 use self::follow::Goal;
@@ -132,7 +132,8 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
             return show::endpoints(operator.endpoints(&name).await?, format);
         }
         Operation::Logs { follow, name, index } => {
-            return print_logs(operator, &name, index, follow).await;
+            return logs::print(operator, &latest_task(operator, &name, index).await?, follow)
+                .await;
         }
         Operation::Scale { job, count } => (job, JobChange::Scale(count)),
         Operation::Restart(job) => (job, JobChange::Restart),
@@ -200,25 +201,41 @@ pub(super) async fn why_waiting(operator: &Operator, job: &api::JobView) -> Opti
     explanation(operator, job).await.ok()?.demands.into_iter().next().map(|it| it.summary)
 }
 
-async fn print_logs(
+/// The task of a job, or of one of its indices, that was launched last. The job may be gone.
+pub async fn latest_task(
     operator: &Operator,
     name: &str,
     index: Option<u64>,
-    follow: bool,
-) -> anyhow::Result<()> {
-    let job = operator.job(name).await?;
-    let prefix = index.map_or(format!("{}.", job.name), |index| format!("{}.{index}.", job.name));
-    let tasks = operator.tasks(TaskQuery::default().framework(&job.framework)).await?;
-    let latest = tasks
-        .into_iter()
-        .filter(|it| it.id.starts_with(&prefix))
-        .max_by_key(|it| it.launched_unix_micros);
-    let which = index.map(|index| format!(" with the index {index}")).unwrap_or_default();
-    let task = latest.with_context(|| {
-        format!("no task of {}{which} has started, or the master no longer remembers one", job.name)
-    })?;
-    if index.is_none() && job.count > 1 {
+) -> anyhow::Result<TaskId> {
+    let job = match operator.job(name).await {
+        Err(error) if error.refusal_kind() == Some(RefusalKind::NotFound) => Err(error),
+        found => Ok(found?),
+    };
+    let name = job.as_ref().map_or(name, |it| &it.name);
+    let prefix = index.map_or(format!("{name}."), |index| format!("{name}.{index}."));
+    let mut tasks = match &job {
+        Ok(job) => operator.tasks(TaskQuery::default().framework(&job.framework)).await?,
+        Err(_) => Vec::new(),
+    };
+    tasks.retain(|it| it.id.starts_with(&prefix));
+    let principal = job.as_ref().map(|it| it.owner.clone()).unwrap_or_default();
+    let filter = api::HistoryFilter { job: name.into(), principal, index, ..Default::default() };
+    let mut history = operator.history(filter).latest_first().page_size(100);
+    while tasks.is_empty() {
+        match history.next().await {
+            Ok(Some(page)) => tasks = page,
+            // The cluster has no archive.
+            Err(error) if error.refusal_kind() == Some(RefusalKind::Conflict) => break,
+            Err(error) => return Err(error.into()),
+            Ok(None) => break,
+        }
+    }
+    let Some(task) = tasks.into_iter().max_by_key(|it| it.launched_unix_micros) else {
+        let which = index.map(|index| format!(" with the index {index}")).unwrap_or_default();
+        bail!("no task of {}{which} has started, or the archive no longer has one", job?.name);
+    };
+    if index.is_none() && job.is_ok_and(|it| it.count > 1) {
         tracing::warn!("this is the output of {} alone; give an index for another", task.name);
     }
-    logs::print(operator, &task.id.parse()?, follow).await
+    Ok(task.id.parse()?)
 }

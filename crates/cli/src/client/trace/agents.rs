@@ -6,7 +6,7 @@ use allot_model::Resources;
 use allot_model::agent::AgentInfo;
 use allot_sdk::api;
 
-use super::cells;
+use crate::client::cells;
 
 pub fn table(agents: &[api::AgentView]) -> anyhow::Result<Vec<u8>> {
     let mut rows = Vec::new();

@@ -2,7 +2,6 @@
 //! sim`.
 
 mod agents;
-mod cells;
 mod files;
 mod scenario;
 mod tasks;
@@ -10,10 +9,11 @@ mod tasks;
 use std::path::PathBuf;
 
 use allot_model::display::counted;
-use allot_sdk::{Operator, TaskQuery};
+use allot_sdk::{Operator, TaskQuery, api};
 use anyhow::ensure;
 
 use super::output;
+use super::period::Period;
 use crate::failure::escaped;
 
 const TRACE: &str = "trace.csv";
@@ -24,20 +24,46 @@ const SCENARIO: &str = "scenario.toml";
 pub enum Operation {
     /// Write the cluster's tasks, agents and settings as a scenario for `allot sim`
     #[command(
-        after_help = "Examples:\n  allot trace export today\n  allot sim today/scenario.toml"
+        after_help = "Examples:\n  allot trace export week --since 7d\n  allot sim week/scenario.toml\n\n\
+            Without --since or --until, it takes the tasks that `allot tasks` lists."
     )]
     Export {
         /// Where trace.csv, agents.csv and scenario.toml go; it is made if it is missing
         dir: PathBuf,
+        #[command(flatten)]
+        period: Period,
         /// Replace those files if they exist
         #[arg(long)]
         force: bool,
     },
 }
 
+async fn archived_tasks(operator: &Operator, period: Period) -> anyhow::Result<Vec<api::TaskView>> {
+    let mut reader = operator.history(api::HistoryFilter {
+        since_unix_micros: period.since,
+        until_unix_micros: period.until,
+        ..Default::default()
+    });
+    let mut tasks = Vec::new();
+    while let Some(page) = reader.next().await? {
+        // There may be millions, and a trace has no use for these.
+        tasks.extend(page.into_iter().map(|task| api::TaskView {
+            argv: Vec::new(),
+            labels: Default::default(),
+            options: Default::default(),
+            ..task
+        }));
+    }
+    Ok(tasks)
+}
+
 pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
-    let Operation::Export { dir, force } = operation;
-    let tasks = operator.tasks(TaskQuery::default()).await?;
+    let Operation::Export { dir, period, force } = operation;
+    let is_recent = period.check()?.since.or(period.until).is_none();
+    let tasks = match is_recent {
+        true => operator.tasks(TaskQuery::default()).await?,
+        false => archived_tasks(operator, period).await?,
+    };
     // Read after the tasks, so that its time is later than every launch.
     let status = operator.status().await?;
     let agents = operator.agents().await?;
@@ -69,9 +95,9 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
         }
     }
     let history = status.settings.get("task_history").and_then(|limit| limit.parse().ok());
-    if let Some(limit) = history.filter(|&limit: &u64| trace.ended >= limit) {
+    if let Some(limit) = history.filter(|&limit: &u64| is_recent && trace.ended >= limit) {
         output::line(format_args!(
-            "  the history is full, so earlier tasks may be missing (--task-history is {limit})"
+            "  these are only the last {limit} that have ended; use --since for earlier ones"
         ))?;
     }
     output::line(format_args!("replay with: allot sim {}", shown(dir.join(SCENARIO))))

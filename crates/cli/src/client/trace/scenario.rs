@@ -7,7 +7,8 @@ use allot_json::Timestamp;
 use allot_model::RoleSettings;
 use allot_sdk::api;
 
-use super::{AGENTS, TRACE, cells};
+use super::{AGENTS, TRACE};
+use crate::client::cells;
 
 /// Quotes a string for TOML, which accepts every JSON escape.
 fn quoted(text: impl ToString) -> serde_json::Value {

@@ -5,7 +5,7 @@ use allot_model::units::{format_size, format_thousandths};
 use allot_model::{ResourceName, Resources, limits};
 use allot_sdk::api::{self, TaskState};
 
-use super::cells;
+use crate::client::cells;
 
 const HEADER: &str =
     "submit,duration,tenant,cpus,mem,count,name,role,priority,gpus,disk,ports,resources";

@@ -2,7 +2,12 @@ use allot_sdk::{Grant, TokenKind};
 
 use super::*;
 
-fn array(name: &str, count: u64, retries: u32, parallelism: Option<u64>) -> api::JobSpec {
+pub(super) fn array(
+    name: &str,
+    count: u64,
+    retries: u32,
+    parallelism: Option<u64>,
+) -> api::JobSpec {
     spec(
         name,
         count,

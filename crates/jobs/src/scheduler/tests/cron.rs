@@ -4,7 +4,7 @@ use super::*;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn hourly(overlap: Overlap, skip_missed: bool) -> World {
+pub(super) fn hourly(overlap: Overlap, skip_missed: bool) -> World {
     let cron = api::CronSpec {
         schedule: "@hourly".into(),
         overlap: overlap.into(),

@@ -1,6 +1,6 @@
 use super::*;
 
-fn service(count: u64, command: &str, max_down: u64) -> api::JobSpec {
+pub(super) fn service(count: u64, command: &str, max_down: u64) -> api::JobSpec {
     spec(
         "web",
         count,
@@ -9,7 +9,7 @@ fn service(count: u64, command: &str, max_down: u64) -> api::JobSpec {
     )
 }
 
-fn up(count: u64, max_down: u64) -> World {
+pub(super) fn up(count: u64, max_down: u64) -> World {
     let mut world = World::new();
     world.run(service(count, "v1", max_down));
     world.live(4);

@@ -84,6 +84,15 @@ impl Cluster {
         Ok(super::images::view_with_progress(state, state.task(&id)))
     }
 
+    pub fn task_with_id(&self, id: &TaskId) -> Option<TaskView> {
+        self.state.tasks().get(id).map(Into::into)
+    }
+
+    /// `None` if the agent is gone, and `Some(None)` if it is not connected.
+    pub fn connection_of(&self, agent: &AgentId) -> Option<Option<SessionId>> {
+        self.state.agents().with_id(agent).map(|it| it.session)
+    }
+
     /// The connection of the agent that has the task's sandbox.
     pub fn session_of_task(&self, id: &TaskId) -> Result<SessionId, Refusal> {
         let state = &self.state;

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use allot_model::records::{Change, Record, RecordKey};
 
 use crate::figures::Observation;
-use crate::io::{Effects, Message, Placement};
+use crate::io::{Effects, Happening, Message, Placement};
 
 /// With this many messages held, optional messages are dropped.
 const OPTIONAL_BACKLOG: usize = 10_000;
@@ -43,6 +43,11 @@ impl CommitGate {
 
     pub fn observe(&mut self, observation: Observation) {
         self.ready.observations.push(observation);
+    }
+
+    pub fn report(&mut self, happening: Happening) {
+        self.written += u64::from(matches!(happening, Happening::Event { .. }));
+        self.ready.happenings.push(happening);
     }
 
     pub fn send(&mut self, message: Message) {
@@ -86,9 +91,11 @@ impl CommitGate {
     /// Effects are large, so they are written directly into the caller's buffer.
     pub fn begin_input(&mut self, effects: &mut Effects) {
         // The first input also delivers what recovery has written.
-        if !self.ready.changes.is_empty() || !self.ready.observations.is_empty() {
-            effects.changes.append(&mut self.ready.changes);
-            effects.observations.append(&mut self.ready.observations);
+        let Effects { changes, observations, happenings, .. } = &mut self.ready;
+        if changes.len() + observations.len() + happenings.len() != 0 {
+            effects.changes.append(changes);
+            effects.observations.append(observations);
+            effects.happenings.append(happenings);
         }
         std::mem::swap(&mut self.ready, effects);
     }

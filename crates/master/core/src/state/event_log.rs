@@ -1,13 +1,15 @@
-//! The event log: the latest things that have happened, as `allot events` shows them. It is kept
-//! only in memory.
+//! The event log: the latest things that have happened, in memory. The archive keeps them for
+//! longer.
 
 use std::collections::VecDeque;
 use std::fmt::Write;
 
-use allot_model::records::TaskRecord;
-use allot_model::{Outcome, TaskState, TaskStatus, Time};
+use allot_model::display::describe_update;
+use allot_model::records::{TaskRecord, tenant};
+use allot_model::{TaskStatus, Time};
 
 use super::State;
+use crate::io::Happening;
 use crate::table::{AgentKey, FrameworkKey};
 use crate::views::ClusterEvent;
 
@@ -50,17 +52,8 @@ impl EventLog {
         what.clear();
         message.clear();
         write!(what, "{}", status.state).expect("a string takes all that is written");
-        let detail = match (status.state, status.message.as_str()) {
-            (_, "") => ["", ""],
-            // The message of a revoked task may repeat its state, as in "revoked for ...".
-            (TaskState::Ended(Outcome::Revoked), text) if text.starts_with(&what) => {
-                ["", &text[what.len()..]]
-            }
-            (_, text) => [": ", text],
-        };
-        let id = status.task.as_str();
         let framework = task.framework_name.as_str();
-        message.extend(["task ", id, " of ", framework, " is ", &what, detail[0], detail[1]]);
+        describe_update(&mut message, status.task.as_str(), framework, &what, &status.message);
         let event = ClusterEvent::new("task", "", message).about(task);
         self.add(now, ClusterEvent { what, reason: status.reason, ..event });
     }
@@ -68,7 +61,22 @@ impl EventLog {
 
 impl State {
     pub fn log(&mut self, event: ClusterEvent) {
+        if self.settings.has_archive {
+            let tenant = self.tenant_of_event(&event).unwrap_or_default();
+            let event = Box::new(ClusterEvent { time: self.now, ..event.clone() });
+            self.gate.report(Happening::Event { tenant, event });
+        }
         self.event_log.add(self.now, event);
+    }
+
+    /// Whose share of the archive the event takes.
+    fn tenant_of_event(&self, event: &ClusterEvent) -> Option<String> {
+        let of_framework = || {
+            let framework = *self.frameworks.by_name.get(event.framework.as_ref()?)?;
+            let record = &self.frameworks.rows[framework].record;
+            Some(tenant(record.principal.as_ref(), record.info.roles.first()?))
+        };
+        event.principal.as_ref().map(ToString::to_string).or_else(of_framework)
     }
 
     pub fn log_agent(&mut self, agent: AgentKey, what: &str, detail: &str) {

@@ -124,7 +124,7 @@ impl State {
         }
 
         history.sort();
-        state.tasks.history = history.into_iter().map(|(_, id)| id).collect();
+        history.iter().for_each(|(_, id)| state.tasks.history.push(&state.tasks.rows[id].record));
         state.trim_history();
         state.resume_restore();
         Ok(state)

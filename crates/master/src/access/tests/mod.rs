@@ -78,13 +78,20 @@ impl Site {
             token_cache.clone(),
             delivery.clone(),
             None,
+            None,
         )
         .await
         .unwrap();
         let sink = token_cache.wrap_sink(store.clone());
-        let (leader_term, engine) =
-            LeaderTerm::start(&router.config, router.metrics.clone(), delivery, Vec::new(), sink)
-                .unwrap();
+        let (leader_term, engine) = LeaderTerm::start(
+            &router.config,
+            router.metrics.clone(),
+            delivery,
+            None,
+            Vec::new(),
+            sink,
+        )
+        .unwrap();
         router.lead(engine.clone(), "here".into(), Records::Local(Arc::downgrade(&store))).await;
         let (admin, peer) = (admin.reveal(), peer.reveal());
         Self { routes: router.routes(), engine, store, admin, peer, _reign: leader_term, _dir: dir }

@@ -13,6 +13,9 @@ const TABLE: &str = "
     /grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo ARFG
     /allot.store.Replication/Greet P  /allot.store.Replication/Append P
     /allot.store.Replication/Elect P  /allot.store.Replication/Install P
+    /allot.store.Replication/CopyArchive P
+    History/ListHistory ARF  History/SummarizeHistory ARF  History/GetUsage ARF
+    History/ListRuns ARF
     AgentLink/Session G  Scheduler/Session AF
     Access/GetIdentity ARFG  Access/CreateToken A  Access/ListTokens A  Access/EndToken A
     Access/JoinAgent G  Access/ListAgentCredentials A

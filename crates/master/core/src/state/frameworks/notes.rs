@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use allot_model::records::{Record, RecordKey};
+use allot_model::records::{OWN_FRAMEWORKS, Record, RecordKey};
 use allot_model::scheduler::{Event, NoteSwap, check_notes};
 use allot_model::{NoteKey, Refusal, RefusalKind};
 
+use crate::io::Happening;
 use crate::state::State;
 use crate::table::FrameworkKey;
 
@@ -29,7 +30,18 @@ impl State {
         let old_size = |key| row.notes.get(key).map_or(0, |it| it.len());
         let sizes = values.iter().map(|(key, value)| (old_size(key), value.len()));
         row.note_bytes = check_notes(row.notes.len(), row.note_bytes, sizes)?;
+        let name = &row.record.info.name;
+        let is_reported = self.settings.has_archive && name.as_str().starts_with(OWN_FRAMEWORKS);
         for (key, value) in values {
+            if is_reported {
+                self.gate.report(Happening::Note {
+                    framework: name.clone(),
+                    owner: row.record.principal.clone(),
+                    key: key.clone(),
+                    old: row.notes.get(&key).cloned(),
+                    new: value.clone(),
+                });
+            }
             if value.is_empty() {
                 row.notes.remove(&key);
                 self.gate.delete(RecordKey::Note(row.record.id.clone(), key));

@@ -1,5 +1,6 @@
 //! The tasks that the master knows: all live tasks, and a bounded history of those that have ended.
 
+mod history;
 mod kill;
 mod resends;
 mod sizing;
@@ -14,10 +15,12 @@ use allot_model::records::{Progress, Record, RecordKey, TaskRecord};
 use allot_model::{Outcome, Reason, TaskEvent, TaskId, TaskKind, TaskState, TaskStatus, Time};
 use foldhash::HashMap;
 
+use self::history::History;
 use self::resends::Resends;
 use super::State;
 use super::accounting::{Allocation, at_risk_since};
 use crate::figures::Observation;
+use crate::io::Happening;
 use crate::settings::Settings;
 use crate::table::{AgentKey, FrameworkKey};
 
@@ -85,8 +88,8 @@ pub(crate) struct Tasks {
     pub rows: HashMap<TaskId, Box<Task>>,
     pub ids: BTreeMap<TaskId, ()>,
     pub by_name: BTreeMap<String, BTreeSet<TaskId>>,
-    /// Tasks that have ended and are fully acknowledged, the oldest first.
-    pub history: VecDeque<TaskId>,
+    /// Tasks that have ended and are fully acknowledged.
+    pub history: History,
     pub live: u64,
     pub resends: Resends,
 }
@@ -125,6 +128,9 @@ impl State {
     /// Stores a new task as staging, and books its resources on the agent.
     pub fn add_task(&mut self, framework: FrameworkKey, agent: AgentKey, record: Arc<TaskRecord>) {
         self.gate.put(Record::Task(record.clone()));
+        if self.settings.has_archive {
+            self.gate.report(Happening::Launched(record.clone()));
+        }
         let task = Task { durable_at: self.gate.written(), ..Task::new(record) };
         self.track(task, framework, Some(agent));
     }
@@ -243,13 +249,13 @@ impl State {
             self.gate.put(Record::Task(task.record.clone()));
         }
         self.frameworks.rows[framework].tasks.remove(id);
-        self.tasks.history.push_back(id.clone());
+        self.tasks.history.push(&self.tasks.rows[id].record);
         self.trim_history();
     }
 
     pub(super) fn trim_history(&mut self) {
         while self.tasks.history.len() > self.settings.task_history
-            && let Some(id) = self.tasks.history.pop_front()
+            && let Some(id) = self.tasks.history.pop()
         {
             self.tasks.remove(&id);
             self.gate.delete(RecordKey::Progress(id.clone()));

@@ -10,6 +10,7 @@ use allot_model::{
 };
 
 use crate::figures::Observation;
+use crate::io::Happening;
 use crate::state::State;
 use crate::table::{AgentKey, FrameworkKey};
 
@@ -166,6 +167,10 @@ impl State {
             });
         }
         task.progress.latest = status;
+        if self.settings.has_archive {
+            let is_lost_work = lost_since.is_some();
+            self.gate.report(Happening::Updated { task: (&*task).into(), is_lost_work });
+        }
         self.gate.put(Record::Progress(Box::new(task.progress.clone())));
         task.durable_at = self.gate.written();
         let is_fully_acknowledged = task.is_fully_acknowledged();

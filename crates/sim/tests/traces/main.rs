@@ -1,10 +1,14 @@
 //! The readers of traces and lists of agents, on files that the tests write.
 
+mod sacct;
+
 use std::time::Duration;
 
 use allot_sim::trace::{
     AgentGroup, Format, Trace, TraceError, parse_agent_resources, read_agents, read_trace,
 };
+
+use sacct::SACCT;
 
 const HEADER: &str = "submit,duration,tenant,cpus,mem";
 const PLAIN: &str = "submit,duration,tenant,cpus,mem,count,name
@@ -109,7 +113,8 @@ fn optional_columns_are_read_and_what_is_left_out_is_noted() {
     .unwrap();
     let expected = [
         "a@a/a line 3 at 0ns for 0ns: 4 x cpus:1 p0",
-        "a@eng.x/eng/x line 2 at 1µs for 5s: 1 x cpus:1;disk:1GiB;ports:2;gpus:0.25;licences:1.5 p-3",
+        "a@eng.x/eng/x line 2 at 1µs for 5s: 1 x cpus:1;disk:1GiB;ports:2;gpus:0.25;\
+         licences:1.5 p-3",
     ];
     assert_eq!(rows(&read), expected);
     let notes = [
@@ -136,7 +141,7 @@ fn every_format_reads_alike_in_any_encoding_and_line_end() {
             marked.into(),
         ]
     };
-    for text in [PLAIN, PODS, JOBS, SWF] {
+    for text in [PLAIN, PODS, JOBS, SWF, SACCT] {
         forms(text).iter().for_each(|form| assert_eq!(trace(form), Ok(trace(text).unwrap())));
     }
     for text in [AGENTS, NODES, HOSTS] {
@@ -221,6 +226,7 @@ fn a_file_of_no_known_format_says_what_it_lacks() {
     assert_refused(trace(NODES), "it lists agents, not tasks");
     assert_refused(trace(HOSTS), "it lists agents, not tasks");
     assert_refused(agents(PLAIN), "it lists tasks, not agents");
+    assert_refused(agents(SACCT), "it lists tasks, not agents");
     assert_refused(agents(JOBS), "it lists tasks, not agents");
     assert_refused(agents("name,cpus\na,1"), "lacks the column resources");
     let missing = with_file("", |path| read_agents(&path.with_extension("absent")));
@@ -228,8 +234,26 @@ fn a_file_of_no_known_format_says_what_it_lacks() {
 }
 
 #[test]
+fn an_unknown_table_is_not_taken_for_another_format() {
+    let headings = "h\t".repeat(18);
+    let numbers = "1\t".repeat(18);
+    for text in [
+        format!("{headings}\n{}", "-1\t".repeat(18)),
+        format!("# {headings}\n{numbers}"),
+        "-1 ".repeat(14),
+        "job_id,user,submit,start,end,ncpus\n1,a,0,0,5,1".into(),
+        "name|qos|price\na|b|1".into(),
+    ] {
+        let first = text.lines().next().unwrap();
+        assert_refused(trace(&text), &format!("line 1: found {first:?}: this is no known header"));
+        assert_refused(trace(&text), "the Standard Workload Format or the output of sacct");
+    }
+    assert!(with_file(numbers, |path| read_trace(path, Some(Format::Swf))).is_ok());
+}
+
+#[test]
 fn a_format_that_is_named_is_the_only_one_tried() {
-    let all = [("CSV", PLAIN), ("Alibaba", PODS), ("cook", JOBS), ("SWF", SWF)];
+    let all = [("CSV", PLAIN), ("Alibaba", PODS), ("cook", JOBS), ("SWF", SWF), ("sacct", SACCT)];
     for (name, own) in all {
         let format: Format = name.parse().unwrap();
         assert_eq!(format.to_string(), name.to_lowercase());
@@ -383,7 +407,7 @@ fn any_text_is_read_soundly_or_refused() {
                           1,000~9223372036854775807~99999999999999999999~gpus:{0}~ports(a):[80]"
             .split('~')
             .collect();
-    let samples = [PLAIN, AGENTS, PODS, NODES, JOBS, HOSTS, SWF, ""];
+    let samples = [PLAIN, AGENTS, PODS, NODES, JOBS, HOSTS, SWF, SACCT, ""];
     let mut accepted = 0;
     for seed in 0..800 {
         let mut random = fastrand::Rng::with_seed(seed);

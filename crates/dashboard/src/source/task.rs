@@ -1,0 +1,47 @@
+//! A task as the pages show it, whether it came from the core or from the archive.
+
+use std::time::Duration;
+
+use allot_model::records::OWN_FRAMEWORKS;
+use allot_model::{Invalid, Quantities, Resources, TaskStatus, Time};
+use allot_proto::v1;
+
+pub struct Task {
+    /// Its status, resources and overhead have moved to the fields below.
+    pub view: v1::TaskView,
+    pub status: TaskStatus,
+    pub resources: Resources,
+    pub overhead: Quantities,
+}
+
+impl TryFrom<v1::TaskView> for Task {
+    type Error = Invalid;
+
+    fn try_from(mut view: v1::TaskView) -> Result<Self, Invalid> {
+        let status = view.status.take().unwrap_or_default().try_into()?;
+        let resources = view.resources.take().unwrap_or_default().try_into()?;
+        let overhead = Resources::try_from(view.overhead.take().unwrap_or_default())?;
+        Ok(Self { view, status, resources, overhead: overhead.amounts().clone() })
+    }
+}
+
+impl Task {
+    /// Its name, or else its id.
+    pub fn title(&self) -> &str {
+        if self.view.name.is_empty() { &self.view.id } else { &self.view.name }
+    }
+
+    /// Whether `view.job` names a job, and not a framework.
+    pub fn has_job(&self) -> bool {
+        self.view.framework_name.starts_with(OWN_FRAMEWORKS)
+            && self.view.job != self.view.framework_name
+    }
+
+    pub fn started_at(&self) -> Option<Time> {
+        self.view.started_unix_micros.map(Time::from_micros)
+    }
+
+    pub fn waited(&self) -> Option<Duration> {
+        self.view.waited_micros.map(Duration::from_micros)
+    }
+}
