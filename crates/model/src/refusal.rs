@@ -43,6 +43,14 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    /// For a query of the archive, in a cluster that has none yet.
+    #[doc(hidden)]
+    pub fn no_archive() -> Self {
+        let why = "the cluster begins its archive once all of its masters are upgraded; see \
+                   'allot masters'";
+        Self::new(RefusalKind::Conflict, why)
+    }
+
     /// A refusal of this kind.
     pub fn new(kind: RefusalKind, message: impl Into<String>) -> Self {
         Self { kind, code: kind.into(), message: message.into(), field: None }

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use allot_tests::{Cluster, Group, Signal, wait_for, wait_until};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
 use serde_json::Value;
 
 use crate::history::{assert_near, cpu_seconds};
@@ -162,4 +164,52 @@ fn a_full_archive_takes_from_the_tenant_that_has_most_and_keeps_its_usage() {
     cluster.wait_until("the loud tenant has lost some", || count("loud") < 160);
     assert!(count("quiet") == 1 && count("loud") > 40);
     assert_eq!(cluster.list(["usage"])[0]["tasks"], 160);
+}
+
+#[test]
+fn a_task_that_ended_after_the_backup_is_charged_only_up_to_it() {
+    let mut cluster = Cluster::with_master(&["--agent-timeout=2s", "--lost-after=3s"]);
+    (0..2).for_each(|_| _ = cluster.add_agent(&["--resources", "cpus:1;mem:1GiB"]));
+    let pair = cluster.spawn("run -n 2 --cpus 1 -- sleep 600".split(' '));
+    cluster.wait_until("both run", || cluster.tasks_in("running").len() == 2);
+    let file = cluster.scratch().join("backup").display().to_string();
+    cluster.allot(["backup", "save", &file]).success();
+    let charged = |cluster: &Cluster| cluster.list(["usage"])[0]["allocated_cpu_seconds"].as_f64();
+    let at_backup = charged(&cluster);
+    pair.signal(Signal::SIGINT);
+    pair.wait();
+
+    // One agent says that it no longer has its task, and the other never returns.
+    cluster.kill_agent(1);
+    cluster.kill_master();
+    let dir = cluster.master.data_dir().display().to_string();
+    fs::remove_dir_all(&dir).unwrap();
+    cluster.allot(["backup", "restore", &file, "--data-dir", &dir]).success();
+    cluster.restart_master();
+    cluster.wait_until("both have ended", || cluster.list(["tasks", "--live"]).is_empty());
+    cluster.wait_until("it is stored", || cluster.list(["usage"])[0]["tasks"] == 2);
+    assert!(Some(0.0) < charged(&cluster) && charged(&cluster) <= at_backup);
+}
+
+#[test]
+fn tasks_run_while_the_archive_and_its_queries_are_stuck() {
+    let cluster = Cluster::start();
+    run(&cluster, &[], "true").success();
+    assert_eq!(cluster.list(["history"]).len(), 1);
+    // These bytes are the locks of SQLite's writer and readers.
+    let index = cluster.master.data_dir().join("state/archive.sqlite-shm");
+    let index = fs::File::options().read(true).write(true).open(index).unwrap();
+    let locks = libc::flock {
+        l_type: libc::F_WRLCK as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: 120,
+        l_len: 8,
+        l_pid: 0,
+    };
+    cluster.wait_until("it is locked", || fcntl(&index, FcntlArg::F_OFD_SETLK(&locks)).is_ok());
+    let query = cluster.spawn(["usage", "--json"]);
+    run(&cluster, &["-n", "3"], "true").success();
+    assert!(query.is_running());
+    drop(index);
+    assert_accounts(|it| cluster.list(it.split(' ')), 4);
 }

@@ -74,7 +74,7 @@ fn usage_is_the_sum_over_the_tasks_and_the_simulators() {
     let csv = allot("usage --by job --csv");
     assert!(csv.starts_with("name,owner,since,") && csv.contains("\n'@b,,"), "{csv}");
     assert!(allot("usage --per week").starts_with("FROM        ROLE     TASKS"));
-    let metrics = mesos::get(&format!("http://{}/metrics", cluster.address()));
+    let metrics = mesos::get(&format!("{}/metrics", cluster.address()));
     metrics.is(200, "allot_usage_allocated_seconds_total{role=\"ops\",resource=\"gpus\"}");
 }
 

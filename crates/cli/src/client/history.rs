@@ -60,8 +60,9 @@ fn state(text: &str) -> Result<TaskState, String> {
     })
 }
 
+/// A very short task has used most of its CPU time before its start was reported.
 fn cpus_used(task: &Task) -> Option<f64> {
-    Some(task.usage.cpu_seconds? / task.run_seconds.filter(|&it| it > 0.0)?)
+    Some(task.usage.cpu_seconds? / task.run_seconds.filter(|&it| it >= 0.1)?)
 }
 
 fn run_time(task: &Task) -> String {
@@ -182,10 +183,10 @@ fn print_summary(it: &HistorySummary) -> anyhow::Result<()> {
     if it.tasks == 0 {
         return output::line("No task that matches has ended.");
     }
-    let mut states =
-        Vec::from_iter(it.states.iter().map(|(state, count)| format!("{count} {state}")));
+    let states = Vec::from_iter(it.states.iter().map(|(state, count)| format!("{count} {state}")));
+    let mut states = states.join(", ");
     if it.out_of_memory != 0 {
-        states.push(format!("of which {} ran out of memory", it.out_of_memory));
+        states += &format!("; {} ran out of memory", it.out_of_memory);
     }
     let unmeasured = || "use was not measured".to_string();
     let cpus = it.cpu_efficiency.zip(it.cpus_used).map_or_else(unmeasured, |(share, most)| {
@@ -205,7 +206,7 @@ fn print_summary(it: &HistorySummary) -> anyhow::Result<()> {
         )
     });
     let facts = [
-        ("Ended", format!("{}: {}", counted(it.tasks, "task"), states.join(", "))),
+        ("Ended", format!("{}: {states}", counted(it.tasks, "task"))),
         ("Wait", or_blank(it.mean_wait_seconds.map(|it| time_used(Some(it)) + " on average"))),
         ("Run time", or_blank(run)),
         ("CPUs", format!("asked for {}; {cpus}", it.cpus)),

@@ -113,6 +113,7 @@ fn day_of(micros: u64, zone: &TimeZone) -> anyhow::Result<Date> {
 fn hours(seconds: f64) -> String {
     match seconds / 3600.0 {
         0.0 => "0".into(),
+        ..0.0001 => "<0.0001".into(),
         hours @ ..0.01 => format!("{hours:.4}"),
         hours => format!("{hours:.2}"),
     }

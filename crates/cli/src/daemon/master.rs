@@ -138,8 +138,7 @@ struct Flags {
     #[arg(default_value_t = Span(Settings::default().lost_after))]
     lost_after: Span,
     /// How long the archive keeps ended tasks, job runs and events; totals of usage stay
-    #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
-    #[arg(default_value_t = Span(Config::new(PathBuf::new()).keep_history))]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, default_value = "90d")]
     keep_history: Span,
     /// At this size, the archive removes the oldest entries of the tenant that has most
     #[arg(long, value_name = "SIZE", value_parser = history_size, default_value = "8GiB")]

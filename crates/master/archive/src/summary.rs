@@ -10,6 +10,8 @@ const TASKS: u64 = 100_000;
 /// Suggestions are multiples of this, and at least this.
 const CPU_STEP_MILLIS: u64 = 100;
 const MIN_MEM: u64 = 32 * MIB;
+/// A task uses some CPU time before its start is reported, which would inflate a shorter one's rate.
+const SHORTEST_MEASURED_MICROS: u64 = 100_000;
 
 #[derive(Default)]
 struct Sums {
@@ -55,7 +57,7 @@ impl Sums {
         let ran = status.time_unix_micros.saturating_sub(started);
         self.runs.push(ran);
         self.waits.extend(task.waited_micros);
-        if let Some(used) = status.cpu_micros.filter(|_| ran > 0) {
+        if let Some(used) = status.cpu_micros.filter(|_| ran >= SHORTEST_MEASURED_MICROS) {
             self.rates.push(used as f64 / ran as f64);
             self.cpu_used += used as f64;
             self.cpu_held += asked.cpu_millis as f64 / 1000.0 * ran as f64;

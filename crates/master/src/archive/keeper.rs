@@ -79,7 +79,8 @@ impl Keeper {
         let archive = Arc::new(Archive { path: path_in(&config.data_dir), ..Archive::default() });
         archive.set_position_of_others(if is_alone { u64::MAX } else { 0 });
         let retention = Retention { age: config.keep_history, bytes: config.history_bytes };
-        let mut work = Work { archive: archive.clone(), retention, is_alone, open: None };
+        let mut work =
+            Work { archive: archive.clone(), retention, is_alone, open: None, skipped: 0 };
         let opened = match work.publish() {
             Err(failure) if failure.is_damage() => work.set_aside(&failure),
             opened => opened,
@@ -126,6 +127,7 @@ struct Work {
     /// There is no other member to copy from.
     is_alone: bool,
     open: Option<Open>,
+    skipped: u64,
 }
 
 impl Work {
@@ -211,8 +213,9 @@ impl Work {
         let (position, bytes) = (writer.position(), writer.bytes()?);
         let mut inbox = self.archive.inbox.lock();
         inbox.drop_before(position);
-        let progress = Progress { position, has_gap: inbox.end_of_gap(position).is_some(), bytes };
+        let has_gap = inbox.end_of_gap(position).is_some();
         drop(inbox);
+        let progress = Progress { position, has_gap, bytes, skipped: self.skipped };
         self.archive.progress.send_if_modified(|it| std::mem::replace(it, progress) != progress);
         Ok(())
     }
@@ -307,6 +310,7 @@ impl Work {
             end - 1
         );
         self.open()?.writer.skip_to(end)?;
+        self.skipped += end - position;
         self.publish()
     }
 }

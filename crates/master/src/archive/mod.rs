@@ -17,6 +17,7 @@ mod live;
 mod outbox;
 mod queries;
 mod recorder;
+mod restored;
 mod tails;
 
 use std::path::{Path, PathBuf};
@@ -35,6 +36,7 @@ pub(crate) use self::outbox::{first_in, is_key};
 pub use self::queries::History;
 pub(crate) use self::queries::{QUERIES_OF_ONE, Term};
 pub(crate) use self::recorder::{Flush, Recorder};
+pub(crate) use self::restored::note_restore;
 pub(crate) use self::tails::fetch_tails;
 use crate::engine_handle::stopping;
 
@@ -51,6 +53,8 @@ pub(crate) struct Progress {
     /// The records no longer have that entry, so it must come from another member.
     pub has_gap: bool,
     pub bytes: u64,
+    /// How many entries it has had to do without, since this process started.
+    pub skipped: u64,
 }
 
 /// What the keeper is asked to do, besides applying pages.

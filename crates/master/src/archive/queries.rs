@@ -47,11 +47,15 @@ impl Term {
 
     /// A snapshot, and the tasks that it lacks.
     fn with_live(&self, reader: Reader) -> Answer<(Snapshot, Vec<(Arc<TaskRecord>, Charge)>)> {
-        // Under this lock the recorder forgets no task.
-        let live = self.live.lock();
-        let snapshot = reader.begin()?;
-        let tasks = live.beyond(snapshot.position(), self.clock.now());
-        drop(live);
+        let mut snapshot = reader.begin()?;
+        // Every commit takes this lock, so it is never held while the archive is read.
+        let tasks = loop {
+            let tasks = self.live.lock().beyond(snapshot.position(), self.clock.now());
+            match tasks {
+                Some(tasks) => break tasks,
+                None => snapshot = snapshot.end()?.begin()?,
+            }
+        };
         let charge = |(task, end): (Arc<TaskRecord>, Time)| {
             let [start, end] = [task.launched_at, end].map(Time::as_micros);
             let held = [task.resources.amounts(), &task.overhead].map(|it| it.clone().into());
@@ -102,11 +106,7 @@ pub struct History {
 impl History {
     /// Fails if the cluster has no archive.
     pub(crate) fn of(engine: &EngineHandle) -> Result<Self, Status> {
-        let term = engine.archive().cloned().ok_or_else(|| {
-            let why = "the cluster begins its archive once all of its masters are upgraded; see \
-                       'allot masters'";
-            status_of(Refusal::new(RefusalKind::Conflict, why))
-        })?;
+        let term = engine.archive().cloned().ok_or_else(|| status_of(Refusal::no_archive()))?;
         Ok(Self { engine: engine.clone(), term })
     }
 
@@ -172,6 +172,7 @@ impl History {
         if !live {
             return self.read(move |it| it.history(&filter, &page, latest_first)).await;
         }
+        self.catch_up().await?;
         let term = self.term.clone();
         self.run(move |_| Ok(list_live(&term, &filter, &page))).await
     }
@@ -249,7 +250,10 @@ fn usage_page(
 fn list_live(term: &Term, filter: &HistoryFilter, page: &v1::Page) -> v1::ListHistoryResponse {
     let size = if page.size == 0 { LIVE_PAGE } else { page.size as usize };
     let now = term.clock.now().as_micros();
-    let found = term.live.lock().after(&page.token, LIVE_PAGE);
+    let mut live = term.live.lock();
+    live.forget_before(term.archive.position());
+    let found = live.after(&page.token, LIVE_PAGE);
+    drop(live);
     let mut answer = v1::ListHistoryResponse::default();
     let mut bytes = 0;
     for (seen, task) in (1..).zip(found) {

@@ -15,6 +15,7 @@ use allot_store::Batch;
 use super::entries::{self, NoteChange};
 use super::live::{Live, LiveTask};
 use super::outbox::Outbox;
+use super::restored::Restored;
 use super::{Archive, Term};
 use crate::engine::Clock;
 use crate::extension::Extension;
@@ -36,6 +37,7 @@ pub(crate) struct Flush {
 pub(crate) struct Recorder {
     pub term: Arc<Term>,
     outbox: Outbox,
+    restored: Restored,
     epoch: Epoch,
     extensions: Vec<Arc<dyn Extension>>,
 }
@@ -44,6 +46,7 @@ pub(crate) struct Recorder {
 pub(crate) struct Starting {
     archive: Arc<Archive>,
     outbox: Option<Outbox>,
+    restored: Restored,
 }
 
 impl Recorder {
@@ -54,7 +57,8 @@ impl Recorder {
         may_begin: bool,
     ) -> Result<Option<Starting>, String> {
         let outbox = Outbox::read(stored)?;
-        Ok((may_begin || outbox.is_some()).then_some(Starting { archive, outbox }))
+        let restored = Restored::read(stored);
+        Ok((may_begin || outbox.is_some()).then_some(Starting { archive, outbox, restored }))
     }
 
     pub fn record(&mut self, flush: Flush, batch: &mut Batch) {
@@ -65,7 +69,8 @@ impl Recorder {
         for happening in happenings {
             match happening {
                 Happening::Launched(record) => live.put(LiveTask::launched(record)),
-                Happening::Updated { task, is_lost_work } if task.status.state.is_ended() => {
+                Happening::Updated { mut task, is_lost_work } if task.status.state.is_ended() => {
+                    self.restored.correct(&mut task);
                     let released = entries::released(&task, time);
                     let number = self.outbox.next() + entries.len() as u64;
                     live.end(task.record.clone(), number, released);
@@ -75,7 +80,10 @@ impl Recorder {
                     live.put(LiveTask::of(&task));
                     entries.push(entries::update(&task, time));
                 }
-                Happening::Event { tenant, event } => entries.push(entries::event(tenant, *event)),
+                Happening::Event { tenant, event } => {
+                    self.restored.observe(&event);
+                    entries.push(entries::event(tenant, *event));
+                }
                 Happening::Note { framework, owner, key, old, new } => {
                     entries.extend(self.entries_of(NoteChange {
                         framework: framework.as_str(),
@@ -150,7 +158,8 @@ impl Starting {
         extensions: Vec<Arc<dyn Extension>>,
         batch: &mut Batch,
     ) -> Recorder {
-        let Self { archive, outbox } = self;
+        let Self { archive, outbox, mut restored } = self;
+        restored.await_agents(records);
         let is_new = outbox.is_none();
         let now = clock.now();
         let mut live = Live::default();
@@ -164,7 +173,7 @@ impl Starting {
         }
         let outbox = outbox.unwrap_or_else(|| Outbox::create(archive.position(), batch));
         let term = Arc::new(Term::new(archive, live, clock));
-        let mut recorder = Recorder { term, outbox, epoch, extensions };
+        let mut recorder = Recorder { term, outbox, restored, epoch, extensions };
         if is_new {
             ended.sort_by_key(|(released, _)| *released);
             let entry = |(released, task): (Time, TaskView)| {

@@ -30,23 +30,31 @@ const AGENT_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Runs until the engine stops.
 pub(crate) async fn fetch_tails(engine: EngineHandle, history: History) {
-    // For each tenant, the first entry that has not been tried, and when the last one was.
+    // For each tenant, the first entry that has not been tried, and when the first one was.
     let mut tried = HashMap::<String, (u64, Instant)>::new();
     while !engine.is_stopping() {
-        tried.retain(|_, (_, at)| at.elapsed() < RETRY);
         let from = tried.clone();
         let found = history.read_as_it_is(move |archive| {
             let from = |tenant: &str| from.get(tenant).map_or(0, |it| it.0);
             Ok((archive.position(), archive.wanted_tails(OF_ONE_TENANT, from)?))
         });
         let (position, wanted) = found.await.unwrap_or((u64::MAX, Vec::new()));
-        if wanted.is_empty() {
+        // A tenant starts again from its oldest once all of its tails have been tried.
+        let is_behind = |tenant: &str| {
+            wanted.iter().filter(|it| it.0 == tenant).count() == OF_ONE_TENANT as usize
+        };
+        let is_due = |tenant: &String, it: &mut (u64, Instant)| {
+            it.1.elapsed() >= RETRY && !is_behind(tenant)
+        };
+        if tried.extract_if(is_due).count() != 0 {
+            continue;
+        } else if wanted.is_empty() {
             let _ = tokio::time::timeout(RETRY, history.has_entry(position)).await;
             continue;
         }
         let mut fetches = JoinSet::new();
         for (tenant, task) in wanted {
-            tried.insert(tenant.clone(), (task.number + 1, Instant::now()));
+            tried.entry(tenant.clone()).or_insert((0, Instant::now())).0 = task.number + 1;
             fetches.spawn(fetch(engine.clone(), tenant, task));
         }
         let entries: Vec<_> = fetches.join_all().await.into_iter().flatten().collect();

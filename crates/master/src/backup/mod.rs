@@ -224,6 +224,7 @@ pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
         return Err(Error::ClockBehind);
     }
     let mut last = storage::identity(&summary.cluster, epoch);
+    archive::note_restore(summary.saved_at, &mut last);
     for change in allot_core::restoration(&recovered.records, epoch) {
         storage::encode(change, &mut last);
     }

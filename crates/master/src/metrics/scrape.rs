@@ -194,10 +194,13 @@ impl Collector for Scrape {
         page.gauge("allot_core_stuck", "1 if the core did not answer in time.", stuck.into())?;
         self.counters.write(page)?;
 
-        let sizes = |it: &Archive| [it.progress().borrow().bytes as f64, it.pending_bytes() as f64];
-        let [bytes, pending] = self.archive.as_deref().map(sizes).unwrap_or_default();
-        page.gauge("allot_archive_bytes", "The size of this master's archive.", bytes)?;
+        let archive = self.archive.as_deref();
+        let progress = archive.map(|it| *it.progress().borrow()).unwrap_or_default();
+        let pending = archive.map_or(0, Archive::pending_bytes) as f64;
+        page.gauge("allot_archive_bytes", "The size of the archive.", progress.bytes as f64)?;
         page.gauge("allot_archive_pending_bytes", "Entries that the archive lacks.", pending)?;
+        let skipped = [([], progress.skipped as f64)];
+        page.counters("allot_archive_skipped", "Entries that no master had any more.", skipped)?;
         let mut queues = Vec::from(self.incoming);
         if let Core::Answered(snapshot) = &self.core {
             cluster::write_shares(&snapshot.figures, page)?;

@@ -2,14 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use allot_proto::v1 as api;
+use allot_model::{ErrorCode, Refusal};
 use allot_proto::v1::history_client::HistoryClient;
+use allot_proto::{Channel, v1 as api};
 
-use super::{Operator, all_pages};
+use super::{Answer, Operator, all_pages};
 use crate::Error;
 use crate::api::UsageBy;
 
 impl Operator {
+    /// A leader of release 0.1 is refused like any other that has no archive yet.
+    async fn query<A, F: Answer<A>>(&self, send: impl Fn(Channel) -> F) -> Result<A, Error> {
+        self.wait(send).await.map_err(|error| match error.code() {
+            ErrorCode::Unsupported => Refusal::no_archive().into(),
+            _ => error,
+        })
+    }
+
     /// Reads the tasks that match: the ended ones in the order of their ends, and then the live
     /// ones. Each comes once.
     ///
@@ -33,7 +42,7 @@ impl Operator {
         &self,
         filter: api::HistoryFilter,
     ) -> Result<api::HistorySummary, Error> {
-        self.wait(rpc!(HistoryClient::summarize_history, filter)).await
+        self.query(rpc!(HistoryClient::summarize_history, filter)).await
     }
 
     /// What was allocated and used in each period. `boundaries` are rising times in microseconds
@@ -49,7 +58,7 @@ impl Operator {
                 boundaries_unix_micros: boundaries.into(),
                 page_token: page.unwrap_or_default().token,
             };
-            self.wait(rpc!(HistoryClient::get_usage, request))
+            self.query(rpc!(HistoryClient::get_usage, request))
         };
         all_pages(fetch, |it| (it.rows, it.next_page_token)).await
     }
@@ -59,7 +68,7 @@ impl Operator {
     pub async fn past_runs(&self, job: &str, most: u32) -> Result<Vec<api::PastRun>, Error> {
         let page = Some(api::Page { size: most, token: String::new() });
         let request = api::ListRunsRequest { job: job.into(), page };
-        Ok(self.wait(rpc!(HistoryClient::list_runs, request)).await?.runs)
+        Ok(self.query(rpc!(HistoryClient::list_runs, request)).await?.runs)
     }
 }
 
@@ -95,7 +104,7 @@ impl HistoryReader {
     async fn read_live(&self) -> Result<Vec<api::TaskView>, Error> {
         let fetch = |page| {
             let request = api::ListHistoryRequest { page, live: true, ..self.request.clone() };
-            self.operator.wait(rpc!(HistoryClient::list_history, request))
+            self.operator.query(rpc!(HistoryClient::list_history, request))
         };
         all_pages(fetch, |it| (it.tasks, it.next_page_token)).await
     }
@@ -116,7 +125,7 @@ impl HistoryReader {
         }
         let read = rpc!(HistoryClient::list_history, self.request.clone());
         let api::ListHistoryResponse { mut tasks, next_page_token } =
-            self.operator.wait(read).await?;
+            self.operator.query(read).await?;
         tasks.retain(|task| live.remove(&key(task)).is_none() || !latest_first);
         self.has_read_ended = next_page_token.is_empty();
         self.request.page.get_or_insert_default().token = next_page_token;
