@@ -53,6 +53,19 @@ tests:
             exp_annotations:
               summary: "The disk of a completes no commit, so nothing starts."
 
+  - name: an archive falls behind
+    interval: 1m
+    input_series:
+      - {series: 'allot_archive_pending_bytes{instance="a"}', values: 0+2000000x40}
+      - {series: 'allot_archive_pending_bytes{instance="b"}', values: 2000000x40}
+    alert_rule_test:
+      - alertname: AllotArchiveBehind
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: "The archive of a is behind, and may lose history and usage."
+
   - name: a disk is slow
     interval: 1m
     input_series:

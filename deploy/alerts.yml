@@ -17,6 +17,13 @@ groups:
         annotations:
           summary: The core on {{ $labels.instance }} is stuck, or spends half its time allocating.
 
+      - alert: AllotArchiveBehind
+        expr: allot_archive_pending_bytes > 32 * 1024 * 1024
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The archive of {{ $labels.instance }} is behind, and may lose history and usage."
+
       - alert: AllotStorageStuck
         expr: >
           allot_queue_length{queue="uncommitted"} > 0
