@@ -18,6 +18,8 @@ const LARGE_USE_STEP: i64 = 64;
 const CACHE_BYTES: usize = 4 << 20;
 /// What a part counts for besides its body, on disk or in a cache.
 pub const PART_BYTES: usize = 60;
+/// In place of a tenant, for the names of agents. A copy for each tenant would outgrow the cache.
+pub const EVERYONE: i64 = 0;
 
 fn hash(body: &[u8]) -> i64 {
     let sum = digest(&SHA256, body);
@@ -63,7 +65,7 @@ impl PartIds {
         let id = match db.prepare_cached(sql)?.query_row(values, |row| row.get(0)).optional()? {
             Some(id) => id,
             None => {
-                self.added_bytes += PART_BYTES + body.len();
+                self.added_bytes += if tenant == EVERYONE { 0 } else { PART_BYTES + body.len() };
                 db.prepare_cached("INSERT INTO parts VALUES (NULL, ?, ?, ?, ?)")?.insert(values)?
             }
         };

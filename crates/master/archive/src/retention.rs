@@ -5,7 +5,7 @@ use std::time::Duration;
 use allot_model::Time;
 use rusqlite::{Connection, OptionalExtension, Params};
 
-use crate::parts::{PART_BYTES, PartIds};
+use crate::parts::{EVERYONE, PART_BYTES, PartIds};
 use crate::schema::{Counter, SIZED};
 use crate::{Result, Writer, signed, usage};
 
@@ -71,6 +71,7 @@ fn trim_old(db: &Connection, oldest: i64) -> Result<bool> {
         return Ok(false);
     }
     remove(db, None, from, to)?;
+    db.execute("DELETE FROM parts WHERE tenant = ? AND until <= ?", (EVERYONE, to))?;
     Counter::Trimmed.raise(db, to)?;
     // The last mark is where the next page goes on.
     db.execute("DELETE FROM marks WHERE seq < ?", [to])?;

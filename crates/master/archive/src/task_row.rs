@@ -3,11 +3,11 @@
 use std::mem::take;
 
 use allot_proto::store::{EndedTask, TaskDetails};
-use allot_proto::v1::{TaskStatus, TaskView};
+use allot_proto::v1::{TaskState, TaskStatus, TaskView};
 use prost::Message;
 use rusqlite::{Connection, Row, params};
 
-use crate::parts::Parts;
+use crate::parts::{EVERYONE, PartIds, Parts};
 use crate::{Result, signed};
 
 pub const SECOND: i64 = 1_000_000;
@@ -16,12 +16,12 @@ pub const SECOND: i64 = 1_000_000;
 pub const COLUMNS: &str = "seq, job, role, host, framework, state, reason, exit_code, ended, span, \
                            id, name, details";
 
-/// Adds the row, and returns its size for the tenant. `part` gives the id of a shared value.
+/// Adds the row, and returns its size for the tenant.
 pub fn insert(
     db: &Connection,
     [seq, tenant, recorded]: [i64; 3],
     ended_task: EndedTask,
-    mut part: impl FnMut(&[u8]) -> Result<i64>,
+    parts: &mut PartIds,
 ) -> Result<usize> {
     let mut task = ended_task.task.unwrap_or_default();
     let mut status = task.status.take().unwrap_or_default();
@@ -32,9 +32,18 @@ pub fn insert(
     let id = take(&mut task.id);
     let name = take(&mut task.name);
     let own_name = Some(&name).filter(|name| !id.starts_with(*name));
+    let host = parts.get(db, EVERYONE, seq, take(&mut task.hostname).as_bytes())?;
+    let agent = parts.get(db, EVERYONE, seq, take(&mut task.agent_id).as_bytes())?;
+    let mut part = |body: &[u8]| parts.get(db, tenant, seq, body);
+    // A failure's message tends to be its own.
+    let is_finished = status.state() == TaskState::Finished;
+    task.status = Some(TaskStatus {
+        message: if is_finished { take(&mut status.message) } else { String::new() },
+        mem_limit_bytes: status.mem_limit_bytes.take(),
+        ..TaskStatus::default()
+    });
     let job = part(take(&mut task.job).as_bytes())?;
     let role = part(take(&mut task.role).as_bytes())?;
-    let host = part(take(&mut task.hostname).as_bytes())?;
     let framework = part(take(&mut task.framework_name).as_bytes())?;
     let state = take(&mut status.state);
     let reason = take(&mut status.reason);
@@ -44,7 +53,7 @@ pub fn insert(
     let size = TaskView { resources, overhead: task.overhead.take(), ..TaskView::default() };
     let details = TaskDetails {
         size: part(&size.encode_to_vec())?,
-        agent: part(take(&mut task.agent_id).as_bytes())?,
+        agent,
         status_after_end: signed(take(&mut status.time_unix_micros)) - ended,
         status: Some(status),
         recorded_after_end: recorded - ended,
@@ -79,13 +88,18 @@ pub fn read(row: &Row, parts: &mut Parts) -> Result<TaskRow> {
     let ended: i64 = row.get(8)?;
     let launched = ended - row.get::<_, i64>(9)?;
     let size: TaskView = parts.message(details.size)?;
+    let mut description: TaskView = parts.message(details.description)?;
+    let shared = description.status.take().unwrap_or_default();
+    let mut own = details.status.unwrap_or_default();
     let status = TaskStatus {
         task_id: id.clone(),
+        message: shared.message + &take(&mut own.message),
+        mem_limit_bytes: shared.mem_limit_bytes,
         state: row.get(5)?,
         reason: row.get(6)?,
         exit_code: row.get(7)?,
         time_unix_micros: (ended + details.status_after_end) as u64,
-        ..details.status.unwrap_or_default()
+        ..own
     };
     let task = TaskView {
         name: name.unwrap_or_else(|| id.get(..details.name_bytes as usize).unwrap_or("").into()),
@@ -102,7 +116,7 @@ pub fn read(row: &Row, parts: &mut Parts) -> Result<TaskRow> {
         started_unix_micros: details.started_after_launch.map(|it| (launched + it) as u64),
         released_unix_micros: Some(ended as u64),
         waited_micros: details.waited,
-        ..parts.message(details.description)?
+        ..description
     };
     Ok(TaskRow { seq: row.get(0)?, task, recorded: ended + details.recorded_after_end })
 }

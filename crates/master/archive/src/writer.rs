@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use prost::Message;
 use rusqlite::{Connection, OptionalExtension, params};
 
-use crate::parts::PartIds;
+use crate::parts::{EVERYONE, PartIds};
 use crate::schema::{self, Counter};
 use crate::task_row::{self, SECOND};
 use crate::usage::{self, Charge, Names};
@@ -167,15 +167,14 @@ impl<'a> Batch<'a> {
                     .execute((seq, tenant))?;
             }
         }
-        let part = |body: &[u8]| self.parts.get(self.db, tenant, seq, body);
-        Ok(task_row::insert(self.db, keys, ended, part)? as i64)
+        Ok(task_row::insert(self.db, keys, ended, &mut self.parts)? as i64)
     }
 
     fn add_event(&mut self, seq: i64, tenant: i64, mut event: ClusterEvent) -> Result<i64> {
+        let host = self.parts.get(self.db, EVERYONE, seq, take(&mut event.hostname).as_bytes())?;
         let mut part = |body: &[u8]| self.parts.get(self.db, tenant, seq, body);
         let time = signed(take(&mut event.time_unix_micros));
         let kind = Some(take(&mut event.kind)).filter(|it| it != "task");
-        let host = part(take(&mut event.hostname).as_bytes())?;
         let framework = part(take(&mut event.framework_name).as_bytes())?;
         let claimant = part(take(&mut event.claimant).as_bytes())?;
         // An event has at most one of these.
