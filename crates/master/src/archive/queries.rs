@@ -46,7 +46,7 @@ impl Term {
     }
 
     /// A snapshot, and the tasks that it lacks.
-    fn with_live(&self, reader: Reader) -> Answer<(Snapshot, Vec<(Arc<TaskRecord>, Charge)>)> {
+    fn with_live(&self, reader: Reader) -> Answer<(Snapshot, Vec<Charged>)> {
         let mut snapshot = reader.begin()?;
         // Every commit takes this lock, so it is never held while the archive is read.
         let tasks = loop {
@@ -66,8 +66,9 @@ impl Term {
 }
 
 type Answer<T> = Result<T, allot_archive::Error>;
+type Charged = (Arc<TaskRecord>, Charge);
 
-fn add_live(mut totals: Totals, live: &[(Arc<TaskRecord>, Charge)]) -> Totals {
+fn add_live(mut totals: Totals, live: &[Charged]) -> Totals {
     for (task, charge) in live {
         let names = Names {
             role: task.role.as_str(),
