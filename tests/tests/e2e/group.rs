@@ -67,7 +67,13 @@ async fn clients_given_only_a_follower_outlive_it_and_then_the_leader() {
     group.masters[follower].daemon.kill();
     group.restart_master(group.leader_among(&rest));
     while !within_deadline("a new listing", agents.next()).await.unwrap().reset {}
-    while !within_deadline("a gap", events.next()).await.unwrap().missed {}
+    loop {
+        let batch = within_deadline("the agent's return", events.next()).await.unwrap();
+        assert!(!batch.missed);
+        if batch.events.iter().any(|it| it.kind == "agent" && it.what == "connected") {
+            break;
+        }
+    }
     group.wait_for_agents(&group);
     assert_eq!(operator.agents().await.unwrap().len(), 1);
 
