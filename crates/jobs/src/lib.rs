@@ -27,6 +27,7 @@ mod service;
 mod spec;
 mod volumes;
 
+pub use allot_model::records::JOB_LABEL;
 pub use discovery::host_and_port;
 pub use handle::Jobs;
 pub use owners::Cluster;
@@ -39,5 +40,3 @@ pub use spec::check;
 pub const API_PATH: &str = "/allot.v1.Jobs/";
 /// The paths of discovery over HTTP begin with this.
 pub const DISCOVERY_PATH: &str = "/discovery/";
-/// The label that names a task's job.
-pub const JOB_LABEL: &str = "job";

@@ -38,9 +38,8 @@ pub(super) fn released(task: &TaskView, now: Time) -> Time {
 pub(super) fn ended(task: TaskView, released: Time, is_lost_work: bool) -> ArchiveEntry {
     let tenant = task.record.tenant();
     let mut task = v1::TaskView {
-        options: task.record.spec.options(),
         released_unix_micros: Some(released.as_micros()),
-        ..views::task(task)
+        ..views::task_in_detail(task)
     };
     shorten(&mut task.argv);
     ArchiveEntry { tenant, entry: Some(Entry::Task(EndedTask { task: Some(task), is_lost_work })) }

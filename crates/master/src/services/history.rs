@@ -13,10 +13,7 @@ use crate::engine_handle::EngineHandle;
 /// the archive's, except that a whole id or name comes before a prefix.
 pub(crate) async fn find_task(engine: &EngineHandle, text: String) -> Result<v1::TaskView, Status> {
     let asked = text.clone();
-    let recent = engine
-        .read(move |at| at.core.find_task(&asked))
-        .await
-        .map(|view| v1::TaskView { options: view.record.spec.options(), ..views::task(view) });
+    let recent = engine.read(move |at| at.core.find_task(&asked)).await.map(views::task_in_detail);
     let is_named = |task: &v1::TaskView| task.id == text || task.name == text;
     let Some(history) = History::of(engine).ok().filter(|_| !recent.as_ref().is_ok_and(is_named))
     else {
@@ -26,7 +23,7 @@ pub(crate) async fn find_task(engine: &EngineHandle, text: String) -> Result<v1:
     let asked = text.clone();
     match history.read(move |it| it.find(&asked)).await {
         Ok(Lookup::One(found)) if is_unknown || found.task.id == text => Ok(found.task),
-        // The core may have several tasks of this name, of which only the live ones count.
+        // The core has only found a task of which this is a prefix.
         Ok(Lookup::One(found)) if recent.is_ok() && is_named(&found.task) => Ok(found.task),
         Ok(Lookup::Several(ids)) if is_unknown => {
             let why = format!("{text:?} matches several tasks; use an id: {}", ids.join(", "));

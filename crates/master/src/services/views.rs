@@ -164,6 +164,11 @@ pub(crate) fn task(view: TaskView) -> v1::TaskView {
     }
 }
 
+/// As [`task`], with its options.
+pub(crate) fn task_in_detail(view: TaskView) -> v1::TaskView {
+    v1::TaskView { options: view.record.spec.options(), ..task(view) }
+}
+
 pub(super) fn explanations(found: Explanations) -> v1::ExplainResponse {
     let explanation = |one: Explanation| v1::Explanation {
         demand: Some(one.demand.into()),
