@@ -228,6 +228,26 @@ def test_the_demo_prints_its_address_and_has_something_on_every_page(
         expect(page.locator("main")).to_contain_text(text)
 
 
+def test_the_overview_counts_a_role_once_and_names_a_guarantee_and_a_closed_agent(
+    cluster: Cluster, page: Page
+) -> None:
+    cluster.allot("revocation", "off")
+    for name, cpus, role in [("own", 1, "eng"), ("site", 1, "eng/web"), ("first", 2, "ops")]:
+        cluster.run(name, "exec sleep 600", f"--cpus={cpus}", f"--role={role}")
+        cluster.task_of(name)
+    cluster.listing("role", "set", "ops", "--guarantee=cpus:3")
+    cluster.run("second", "true", "--cpus=1", "--role=ops")
+    page.goto(cluster.url())
+    shares = page.locator("#shares")
+    expect(shares.locator("[data-key=ops]")).to_contain_text("50%50%below its guarantee")
+    expect(shares.locator("[data-key=eng]")).to_contain_text("and its sub-roles")
+    expect(shares.locator("[data-key='eng/web']")).to_have_count(0)
+
+    cluster.allot("agent", "cordon", "one")
+    expect(page.locator("#capacity [data-key=mem]")).to_contain_text("closed")
+    expect(page.locator("#waiting")).to_contain_text("blocked no agent that suits it takes tasks")
+
+
 def test_a_limit_a_reservation_and_a_missing_enforcement_are_named(
     cluster: Cluster, page: Page
 ) -> None:

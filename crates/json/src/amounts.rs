@@ -120,6 +120,7 @@ pub struct Capacity {
     pub offered: Amounts,
     pub earmarked: Amounts,
     pub free: Amounts,
+    pub closed: Amounts,
     pub overcommitted: Amounts,
 }
 
@@ -133,6 +134,7 @@ impl From<Option<api::Capacity>> for Capacity {
             offered: capacity.offered.into(),
             earmarked: capacity.earmarked.into(),
             free: capacity.free.into(),
+            closed: capacity.closed.into(),
             overcommitted: capacity.overcommitted.into(),
         }
     }

@@ -32,6 +32,7 @@ impl From<api::ExplainResponse> for Explanation {
 #[derive(Clone, Debug, Serialize)]
 pub struct Demand {
     pub key: String,
+    pub job: Option<String>,
     pub role: String,
     pub open: bool,
     pub shape: Amounts,
@@ -42,6 +43,7 @@ pub struct Demand {
     pub priority: i32,
     pub constraints: Vec<String>,
     pub waited_seconds: f64,
+    pub blocked: bool,
     pub summary: String,
     pub revocation: Option<String>,
     pub suitable_agents: u64,
@@ -69,6 +71,7 @@ impl From<api::Explanation> for Demand {
         };
         Self {
             key: demand.key,
+            job: non_empty(view.job),
             role: demand.role,
             open: view.open,
             named: shape.named(),
@@ -78,6 +81,7 @@ impl From<api::Explanation> for Demand {
             priority: demand.priority,
             constraints: demand.constraints.into_iter().map(constraint).collect(),
             waited_seconds: seconds(view.waited_millis),
+            blocked: view.blocked,
             summary: view.summary,
             revocation: non_empty(view.revocation),
             suitable_agents: view.suitable_agents,

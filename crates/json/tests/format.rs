@@ -21,7 +21,7 @@ fn assert_json(value: impl serde::Serialize, expected: &str) {
 
 const SECOND: u64 = 1_000_000;
 const CAPACITY: &str = r#"{"total": SOME, "used": NONE, "overhead": NONE, "offered": NONE,
-    "earmarked": NONE, "free": SOME, "overcommitted": NONE}"#;
+    "earmarked": NONE, "free": SOME, "closed": NONE, "overcommitted": NONE}"#;
 
 fn shape() -> Resources {
     "cpus:1.5;mem:1KiB;disk:2KiB;ports:[80-81];gpus:{a}".parse().unwrap()
@@ -155,8 +155,8 @@ fn roles() {
         json::Role::try_from(role).unwrap(),
         r#"{"name": "eng", "weight": 2.5, "guarantee": NONE, "limit": {"mem": 1024, "gpus": 0.0},
         "revocable": false, "share": 0.0, "fair_share": 0.0, "used": NONE, "overhead": NONE,
-        "charged": NONE, "offered": NONE, "earmarked": NONE, "reserved": NONE, "reservations": [],
-        "frameworks": 0}"#,
+        "charged": NONE, "owed": NONE, "offered": NONE, "earmarked": NONE, "reserved": NONE,
+        "reservations": [], "frameworks": 0}"#,
     );
     assert_json(
         json::Reserved { agent_id: "a".into(), role: "db".into(), resources: some().into() },
@@ -181,9 +181,9 @@ fn explanations() {
     let answer = api::ExplainResponse { demands: vec![demand], ..Default::default() };
     assert_json(
         json::Explanation::from(answer),
-        r#"{"framework": "", "framework_id": "", "omitted": 0, "demands": [{"key": "", "role": "",
-        "open": false, "shape": SOME, NAMES, "count": 0, "offered": 0, "priority": 0,
-        "constraints": [], "waited_seconds": 0.0, "summary": "", "revocation": null,
+        r#"{"framework": "", "framework_id": "", "omitted": 0, "demands": [{"key": "", "job": null,
+        "role": "", "open": false, "shape": SOME, NAMES, "count": 0, "offered": 0, "priority": 0,
+        "constraints": [], "waited_seconds": 0.0, "blocked": false, "summary": "", "revocation": null,
         "suitable_agents": 0, "place_in_line": 0, "line_length": 0, "framework_share": 0.0,
         "role_share": 0.0, "role_fair_share": 0.0,
         "earmarks": [{"hostname": "", "gathered": NONE, "age_seconds": 0.0}], "causes": [

@@ -1,8 +1,9 @@
 //! Demand: a framework's request for offers.
 
+use crate::records::OWN_FRAMEWORKS;
 use crate::{
-    AgentId, Constraint, DemandKey, Enforcement, Features, Invalid, Resources, RoleName, VolumeUse,
-    limits,
+    AgentId, Constraint, DemandKey, Enforcement, Features, FrameworkName, Invalid, Resources,
+    RoleName, VolumeUse, limits,
 };
 
 /// A number of tasks, all with the same resources, that a framework still wants to launch. The
@@ -91,5 +92,19 @@ impl Demand {
         Invalid::unless_within("bytes in an image's name", image, limits::IMAGE_REFERENCE_BYTES)?;
         // A withdrawal needs only its key.
         if self.count == 0 { Ok(()) } else { self.shape.check_request() }
+    }
+}
+
+impl DemandKey {
+    /// The SDK's key for submitted tasks is this, their group and a dot if they have one, and a hash.
+    #[doc(hidden)]
+    pub const SUBMITTED: &'static str = "submit.";
+
+    /// The job that the demand is for, if `framework` is one of the master's own. Those put each
+    /// job's tasks in a group of its name. No other framework can pass its demand off as a job's.
+    #[doc(hidden)]
+    pub fn job(&self, framework: &FrameworkName) -> Option<&str> {
+        let (group, _hash) = self.as_str().strip_prefix(Self::SUBMITTED)?.rsplit_once('.')?;
+        framework.as_str().starts_with(OWN_FRAMEWORKS).then_some(group)
     }
 }

@@ -9,7 +9,7 @@ use allot_model::{
     Constraint, DemandKey, Enforcement, Features, Invalid, Resources, RoleName, Rule, limits,
 };
 
-pub(crate) const KEY_PREFIX: &str = "submit.";
+pub(crate) const KEY_PREFIX: &str = DemandKey::SUBMITTED;
 /// Leaves room in a key for the prefix and the hash.
 const GROUP_BYTES: usize = 200;
 

@@ -57,13 +57,13 @@ fn a_run_goes_where_its_constraints_allow() {
 fn a_run_that_its_constraint_holds_up_says_why_and_what_would_change_that() {
     let cluster = two_racks();
     let run = start(&cluster, 3, &["max 1 per rack"]);
-    run.wait_for_output("'max 1 per rack' is not met; wait for one of its tasks to end, or add");
+    run.wait_for_output("'max 1 per rack' is not met; wait for one of its own tasks to end");
     let hosts = hosts(&cluster, 2);
     assert!(hosts == "02" || hosts == "12", "{hosts}");
     stop(run);
 
     let run = start(&cluster, 1, &["rack=r9"]);
-    run.wait_for_output("waiting: fits no agent: the constraint 'rack=r9' is not met; change the");
+    run.wait_for_output("waiting: fits no agent: the constraint 'rack=r9' is not met; drop the");
     stop(run);
 
     let ran = start(&cluster, 1, &["rack>3"]).wait();

@@ -83,7 +83,7 @@ async fn a_revocation_is_explained_and_says_who_lost_what_to_whom_and_why() {
         assert_eq!(json!(facts), json!(["low", victim, "agent-0", "high", "priority"]));
         let message = event["message"].as_str().unwrap();
         assert!(message.starts_with("low ") && message.contains("(cpus:16;"), "{message}");
-        assert!(message.ends_with("for high's higher priority"), "{message}");
+        assert!(message.ends_with("for high's higher priority in role eng"), "{message}");
     }
 }
 

@@ -47,6 +47,14 @@ async fn a_cordon_kills_nothing_outlives_the_master_and_holds_tasks_back_until_i
     cluster.wait_until("the cordon is to blame", || {
         cluster.json(["explain", "web"])["demands"][0]["causes"][0]["kind"] == "maintenance"
     });
+    let operator = Operator::connect(&cluster.address()).await.unwrap();
+    let [why] = operator.explain("").await.unwrap().demands.try_into().unwrap();
+    assert_eq!((why.framework_name.as_str(), why.blocked), ("web", true));
+    assert_eq!(why.summary, "no agent that suits it takes tasks: agent-0 is cordoned");
+    let capacity = &cluster.json(["status"])["capacity"];
+    assert_eq!([&capacity["free"]["cpus"], &capacity["closed"]["cpus"]], [0.0, 15.0]);
+    assert!(allot(&cluster, "status").contains("CLOSED"));
+
     assert_eq!(allot(&cluster, "agent activate agent-0"), "activated 1 agent\n");
     assert_eq!(next_end(&mut framework).await, (second, Outcome::Finished));
     assert_eq!(cluster.tasks_in("running").len(), 1);

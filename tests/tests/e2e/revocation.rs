@@ -57,7 +57,7 @@ fn a_borrowed_guarantee_returns_and_no_more_is_revoked_than_is_needed() {
     touch(&cluster, "gate");
     let ran = borrower.wait().success();
     assert_eq!(sorted(ran.stdout.lines()), sorted((0..4).map(|i| format!("[{i}] done"))));
-    let note = "was revoked for the guarantee of claim's role; it is queued again\n";
+    let note = "was revoked for the guarantee of claim's role owner; it is queued again\n";
     assert_eq!(ran.stderr.matches(note).count(), 1, "{ran}");
     let revoked = cluster.tasks_in("revoked");
     assert!(revoked.len() == 1 && revoked[0]["reason"] == "guarantee", "{revoked:?}");
@@ -138,6 +138,22 @@ fn a_victim_that_exits_with_zero_is_revoked_all_the_same_and_spends_no_retry() {
     assert!(ran.stderr.contains("revoked for urgent's higher priority"), "{ran}");
     let revoked = cluster.tasks_in("revoked");
     assert!(revoked.len() == 1 && revoked[0]["exit_code"] == 0, "{revoked:?}");
+}
+
+#[test]
+fn a_revocation_for_a_job_names_the_job_and_its_role() {
+    let cluster = cluster(&QUICK, ONE);
+    guarantee(&cluster, "cpus:0.04");
+    let victim = victim(&cluster, &[], &format!("echo up; {GATE}"));
+    let file = cluster.root().join("job.toml");
+    let keys = "kind = 'batch'\nrole = 'owner'\ncommand = 'true'\ncpus = 0.04\nmem = 16";
+    fs::write(&file, format!("name = 'report'\n{keys}")).unwrap();
+    cluster.allot(["job", "run", file.to_str().unwrap()]).success();
+
+    let words = "revoked for the guarantee of job report's role owner";
+    victim.wait_for_output(words);
+    let events = cluster.allot(["events", "--kind", "revocation"]).success();
+    assert!(events.stdout.contains(words), "{events}");
 }
 
 #[test]

@@ -18,7 +18,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A framework's id or name, a job's name, or a unique prefix of one
-    #[arg(value_name = "FRAMEWORK|JOB")]
+    #[arg(value_name = "FRAMEWORK|JOB", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     framework: String,
     #[command(flatten)]
     format: Format,
@@ -39,7 +39,9 @@ fn heading(demand: &Demand) -> String {
     }
     let tasks = counted(demand.count, "task");
     let waited = brief_seconds(demand.waited_seconds);
-    format!("{tasks} of {shape}, in role {role}, waiting for {waited} (demand {key})")
+    let name =
+        demand.job.as_ref().map_or_else(|| format!("demand {key}"), |it| format!("job {it}"));
+    format!("{tasks} of {shape}, in role {role}, waiting for {waited} ({name})")
 }
 
 /// The labelled lines about one demand.
@@ -51,6 +53,9 @@ fn demand_facts(demand: &Demand) -> Vec<(String, String)> {
         }
     };
     add("Why", demand.summary.clone());
+    if demand.blocked {
+        add("Blocked", "waiting will not help; something has to change".into());
+    }
     add("Revocation", demand.revocation.clone().unwrap_or_default());
     add("Names", demand.named.summary());
     add("Constraints", demand.constraints.join("; "));

@@ -129,5 +129,16 @@ pub async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let mut roles = roles.collect::<Result<Vec<_>, _>>()?;
     // Compare level by level, or `eng-x` would come between `eng` and `eng/web`.
     roles.sort_by(|left, right| left.settings.name.split('/').cmp(right.settings.name.split('/')));
-    output::listing(format, &roles, COLUMNS)
+    let notes: Vec<_> = roles.iter().filter(|_| !format.json).filter_map(owed_note).collect();
+    output::listing(format, &roles, COLUMNS)?;
+    if !notes.is_empty() {
+        output::line("")?;
+    }
+    output::escaped_lines(notes)
+}
+
+/// The shares do not show this, since a guarantee may be above the fair share.
+fn owed_note(role: &Role) -> Option<String> {
+    let owed = allot_json::non_empty(role.owed.brief())?;
+    Some(format!("{} waits below its guarantee, of which it lacks {owed}", role.settings.name))
 }

@@ -50,12 +50,24 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
         ))?;
     }
 
-    let Capacity { total, used, overhead, offered, earmarked, free, .. } = &status.capacity;
-    let header = ["RESOURCE", "TOTAL", "USED", "OVERHEAD", "OFFERED", "EARMARKED", "FREE"];
-    let row = |name: &str| {
-        let [total, used, overhead, offered, earmarked, free] =
-            [total, used, overhead, offered, earmarked, free].map(|amounts| amounts.text(name));
-        [name.into(), total, used, overhead, offered, earmarked, free]
-    };
-    output::table(std::iter::once(header.map(String::from)).chain(total.names().map(row)))
+    let Capacity { total, used, overhead, offered, earmarked, free, closed, .. } = &status.capacity;
+    let mut columns = vec![
+        ("TOTAL", total),
+        ("USED", used),
+        ("OVERHEAD", overhead),
+        ("OFFERED", offered),
+        ("EARMARKED", earmarked),
+        ("FREE", free),
+    ];
+    let has_closed = !closed.brief().is_empty();
+    columns.extend(has_closed.then_some(("CLOSED", closed)));
+    let row = |first: &str, cells: Vec<String>| [vec![first.to_string()], cells].concat();
+    let header = row("RESOURCE", columns.iter().map(|it| it.0.to_string()).collect());
+    let rows =
+        total.names().map(|name| row(name, columns.iter().map(|it| it.1.text(name)).collect()));
+    output::line(output::table_text(std::iter::once(header).chain(rows)).trim_end())?;
+    if has_closed {
+        output::line("\nCLOSED is unused, on agents that take no tasks. `allot agents` says why.")?;
+    }
+    Ok(())
 }

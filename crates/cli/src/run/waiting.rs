@@ -14,7 +14,7 @@ use super::console::Console;
 const FIRST_PAUSE: Duration = Duration::from_millis(400);
 const PAUSE_AFTER_CHANGE: Duration = Duration::from_secs(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// A shorter wait is ordinary queueing.
+/// A shorter time without a launch is ordinary queueing.
 const MIN_WAIT_TO_REPORT: Duration = Duration::from_secs(1);
 /// On a busy cluster the nearest cause changes all the time.
 const MIN_REPORT_INTERVAL: Duration = Duration::from_secs(10);
@@ -90,7 +90,8 @@ impl Reporter {
         self.pause = (self.pause * 2).min(longest);
         self.seen.clone_from(&kind);
         let Some((why, kind)) = why.zip(kind) else { return false };
-        let has_waited = Duration::from_millis(why.waited_millis) >= MIN_WAIT_TO_REPORT;
+        let stalled = why.since_launch_millis.unwrap_or(why.waited_millis);
+        let has_waited = Duration::from_millis(stalled) >= MIN_WAIT_TO_REPORT;
         let differs = self.reported.as_ref().is_none_or(|(reported, when)| {
             *reported != kind
                 && (kind.fits_nowhere

@@ -27,6 +27,9 @@ fn patterns() -> Markup {
                 patternTransform="rotate(45)" {
                 rect.ground width="6" height="6" {} rect.ink width="3" height="6" {}
             }
+            pattern #bars width="4" height="4" patternUnits="userSpaceOnUse" {
+                rect.ground width="4" height="4" {} rect.ink width="1" height="4" {}
+            }
             pattern #dots width="5" height="5" patternUnits="userSpaceOnUse" {
                 rect.ground width="5" height="5" {} circle.ink cx="2.5" cy="2.5" r="1.5" {}
             }
@@ -36,14 +39,18 @@ fn patterns() -> Markup {
 
 /// Each resource as one bar, with the figures of its parts under it.
 pub fn capacity(capacity: &Capacity, stranded: &Quantities) -> Markup {
-    let Capacity { total, used, overhead, offered, earmarked, free, overcommitted } = capacity;
+    let Capacity { total, used, overhead, offered, earmarked, free, closed, overcommitted } =
+        capacity;
     let parts = [
         ("used", used),
         ("overhead", overhead),
         ("offered", offered),
         ("earmarked", earmarked),
         ("free", free),
+        ("closed", closed),
     ];
+    let is_listed = |part: &(&str, &Quantities)| part.0 != "closed" || !closed.is_empty();
+    let fill = |class: &str| (class == "closed").then_some("url(#bars)");
     // Every full agent has spare disk and ports, so those do not count as stranded. `stranded` was
     // read at another moment than `free`, so it is capped by that.
     let is_scarce = |name: &ResourceName| !matches!(name, ResourceName::Disk | ResourceName::Ports);
@@ -58,25 +65,30 @@ pub fn capacity(capacity: &Capacity, stranded: &Quantities) -> Markup {
         });
         let stranded = stranded.get(name);
         let lost = fraction(stranded, all);
+        let free_end = 1.0 - fraction(closed.get(name), all);
         html! {
             .resource data-key=(name) {
                 h3 { (name) }
                 p.headline {
                     b {
-                        (percent(fraction(used.get(name), all)))
-                    } span.quiet { " used of " (amount(name, all)) }
+                        (percent(fraction(used.get(name) + overhead.get(name), all)))
+                    } span.quiet {
+                        " used of " (amount(name, all))
+                        @if overhead.get(name) > 0 { ", with overhead" }
+                    }
                 }
                 svg.stack aria-hidden="true" {
                     @for (class, left, width) in pieces {
-                        rect class=(class) x=(along(left)) width=(along(width)) height="100%" {}
+                        rect class=(class) fill=[fill(class)] x=(along(left)) width=(along(width))
+                            height="100%" {}
                     }
-                    rect.stranded x=(along(1.0 - lost)) width=(along(lost)) y="80%" height="20%" {}
+                    rect.stranded x=(along(free_end - lost)) width=(along(lost)) y="80%" height="20%" {}
                 }
                 ul.legend {
-                    @for (class, part) in parts {
+                    @for (class, part) in parts.into_iter().filter(is_listed) {
                         li.zero[part.get(name) == 0] {
                             svg.swatch aria-hidden="true" {
-                                rect class=(class) width="100%" height="100%" {}
+                                rect class=(class) fill=[fill(class)] width="100%" height="100%" {}
                             }
                             b { (amount(name, part.get(name))) } " " (class)
                         }
@@ -104,8 +116,14 @@ pub fn capacity(capacity: &Capacity, stranded: &Quantities) -> Markup {
         .resources { @for (name, all) in total.iter() { (resource(name, all)) } }
         @if !stranded.is_empty() {
             p.footnote {
-                "Stranded: free, but reserved for one role, or on an agent that takes no tasks, \
-                 is not connected, or has no cpus or memory left."
+                "Stranded: free, but reserved for one role, or on an agent that has no cpus or \
+                 memory left."
+            }
+        }
+        @if !closed.is_empty() {
+            p.footnote {
+                "Closed: unused, on an agent that is cordoned, drained, set aside or not \
+                 connected. Shares leave it out."
             }
         }
     }

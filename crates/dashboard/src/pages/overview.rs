@@ -107,10 +107,26 @@ fn notices(status: &ClusterStatus, masters: Option<&Masters>) -> Markup {
     }
 }
 
-/// The largest roles that have frameworks of their own. Their parent roles would only repeat them.
+/// The roles that have work of their own. A role's figures include its sub-roles, so those are left
+/// out if it is listed, and nothing is counted twice. Each comes with whether it hides any.
+fn disjoint(all: &[Role]) -> Vec<(&Role, bool)> {
+    let has_own_work = |role: &&Role| {
+        role.view.has_own_work || (role.view.frameworks > 0 && role.takes_open_offers)
+    };
+    let mut listed: Vec<(&Role, bool)> = Vec::new();
+    // A role's sub-roles come directly after it.
+    for role in all.iter().filter(has_own_work) {
+        match listed.last_mut() {
+            Some((above, hides)) if role.view.name.is_within(&above.view.name) => *hides = true,
+            _ => listed.push((role, false)),
+        }
+    }
+    listed
+}
+
+/// The largest roles.
 fn shares(source: &Source, all: &[Role], now: Time) -> Markup {
-    let has_own_work = |role: &&Role| role.view.frameworks > 0 && roles::is_busy(role);
-    let mut busy: Vec<_> = all.iter().filter(has_own_work).collect();
+    let mut busy = disjoint(all);
     // Rank a waiting role by its fair share, so that a starved role is shown too.
     let claim = |role: &Role| {
         role.view.share.max(if role.waiting > 0 || role.takes_open_offers {
@@ -119,18 +135,22 @@ fn shares(source: &Source, all: &[Role], now: Time) -> Markup {
             0.0
         })
     };
-    busy.sort_by(|a, b| claim(b).total_cmp(&claim(a)));
+    busy.sort_by(|a, b| claim(b.0).total_cmp(&claim(a.0)));
     let more = busy.drain(busy.len().min(ROLES)..).count();
     // By name, so that rows and lines keep their places and colours as shares change.
-    busy.sort_by_key(|role| &role.view.name);
+    busy.sort_by_key(|&(role, _)| &role.view.name);
     let history = source.history();
-    let line = |role: &&Role| -> Line {
+    let line = |&(role, _): &(&Role, bool)| -> Line {
         let past = history.of(&role.view.name).into_iter().map(|it| (it.time, it.share));
         (role.view.name.to_string(), past.chain([(now, Some(role.view.share))]).collect())
     };
-    let rows = busy.iter().enumerate().map(|(index, role)| {
+    let rows = busy.iter().enumerate().map(|(index, &(role, has_sub_roles))| {
         let view = &role.view;
-        let name = html! { span.keyed { (charts::line_sample(index)) (links::role(&view.name)) } };
+        let name = html! {
+            span.keyed { (charts::line_sample(index)) (links::role(&view.name)) }
+            @if has_sub_roles { " " span.quiet { "and its sub-roles" } }
+            (roles::overhead(view))
+        };
         let share = charts::meter(view.share, Some(view.fair_share));
         (&view.name, [name, share, cell(percent(view.fair_share)), roles::share_badge(role)])
     });

@@ -19,7 +19,8 @@ const ROWS: usize = 200;
 /// A share within this of the fair share counts as equal to it, because tasks cannot be split.
 const NEAR: f64 = 0.01;
 const LEGEND: &str = "A share is the largest fraction of any one resource that a role's tasks \
-                      hold. Offers never count. The upright mark is the fair share.";
+                      hold, with their overhead. Offers never count, nor does what is unused on \
+                      closed agents. The upright mark is the fair share.";
 
 pub fn is_busy(role: &Role) -> bool {
     role.waiting > 0 || role.view.share > 0.0 || role.takes_open_offers
@@ -32,11 +33,21 @@ pub fn share_badge(role: &Role) -> Markup {
     match view.share - view.fair_share {
         _ if !is_busy(role) => Tone::Idle.badge("idle"),
         _ if is_at_limit || role.is_limited => Tone::Idle.badge("at its limit"),
+        _ if !view.owed.is_empty() => Tone::Warn.badge("below its guarantee"),
         gap if gap < -NEAR && role.waiting > 0 => Tone::Warn.badge("below, waiting"),
         gap if gap < -NEAR && role.takes_open_offers => Tone::Idle.badge("below, takes offers"),
         gap if gap > NEAR => Tone::Busy.badge("above"),
         _ if role.waiting > 0 => Tone::Good.badge("at its share"),
         _ => Tone::Good.badge("satisfied"),
+    }
+}
+
+/// A further line for a table's cell, if the role's tasks have executor overhead.
+pub fn overhead(view: &RoleView) -> Markup {
+    html! {
+        @if !view.overhead.is_empty() {
+            br; span.quiet { "with overhead of " } (amounts(&view.overhead))
+        }
     }
 }
 
@@ -88,7 +99,7 @@ fn tree(roles: &[&Role], none: &str) -> Markup {
             fair_share.map_or_else(dash, |it| cell(percent(it))),
             share_badge(role),
             count_or_dash(role.waiting),
-            amounts(&view.used),
+            html! { (amounts(&view.used)) (overhead(view)) },
             amounts(&view.settings.guarantee),
             amount_list(view.settings.limit.iter()),
             cell(view.settings.weight.to_string()),
@@ -199,7 +210,9 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
 fn quota(view: &RoleView) -> Markup {
     let guarantee = &view.settings.guarantee;
     let limit = &view.settings.limit;
-    let held = [&view.charged, &view.offered, guarantee].into_iter().flat_map(|it| it.iter());
+    let held = [&view.charged, &view.overhead, &view.offered, guarantee]
+        .into_iter()
+        .flat_map(|it| it.iter());
     let names: std::collections::BTreeSet<_> = held.chain(limit.iter()).map(|it| it.0).collect();
     let row = |name: &ResourceName| {
         let some = |it: u64| if it == 0 { dash() } else { cell(amount(name, it)) };
@@ -217,12 +230,13 @@ fn quota(view: &RoleView) -> Markup {
         let cells = [
             cell(name.as_str()),
             some(view.used.get(name)),
+            some(view.overhead.get(name)),
             some(view.offered.get(name)),
             against(Some(guarantee.get(name)).filter(|&it| it > 0)),
             against(limit.iter().find(|it| it.0 == name).map(|it| it.1)),
         ];
         (name.clone(), cells)
     };
-    let columns = ["Resource", "Used|n", "Offered|n", "Guarantee|n", "Limit|n"];
+    let columns = ["Resource", "Used|n", "Overhead|n wide", "Offered|n", "Guarantee|n", "Limit|n"];
     table(columns, names.into_iter().map(row), "It holds nothing, and has no guarantee or limit.")
 }

@@ -68,6 +68,10 @@ fn reason((_, explanation): &Wait) -> &str {
     explanation.as_ref().as_ref().map_or("it has just been served", |it| &it.summary)
 }
 
+fn is_blocked((_, explanation): &Wait) -> bool {
+    explanation.as_ref().as_ref().is_some_and(|it| it.blocked)
+}
+
 /// The link from a short listing of some of `all` demands to the full listing.
 pub fn more(all: usize, waits: &[Wait], address: &str) -> Markup {
     html! {
@@ -80,7 +84,10 @@ pub fn more(all: usize, waits: &[Wait], address: &str) -> Markup {
 pub fn brief(waits: &[Wait]) -> Markup {
     let rows = waits.iter().map(|wait| {
         let waiting = &wait.0;
-        let why = html! { a.reason href=(links::demand(waiting)) { (reason(wait)) } };
+        let why = html! {
+            @if is_blocked(wait) { (Tone::Warn.badge("blocked")) " " }
+            a.reason href=(links::demand(waiting)) { (reason(wait)) }
+        };
         let shape = amounts(waiting.demand.shape.amounts());
         let tasks = number(waiting.demand.count);
         (
@@ -115,10 +122,10 @@ pub fn explained(wait: &Wait) -> Markup {
     };
     let title =
         format!("{who}: {} waiting for {}", count(demand.count, "task"), span(waiting.waited));
-    let never_fits = explanation.is_some_and(|it| it.suitable_agents == 0);
     let body = html! {
-        (if never_fits { Tone::Warn } else { Tone::Busy }.notice(reason(wait)))
+        (if is_blocked(wait) { Tone::Warn } else { Tone::Busy }.notice(reason(wait)))
         dl.facts {
+            @if is_blocked(wait) { (fact("Blocked", "Waiting will not help. Something has to change.")) }
             // The keys that the SDK generates mean nothing to a reader.
             @if !demand_key.starts_with("submit.") { (fact("Demand", demand_key)) }
             (fact("Role", links::role(&waiting.role)))
@@ -150,13 +157,13 @@ fn queue_facts(it: &Explanation) -> Markup {
             "Role's share",
             format!("{}, and {} is fair", percent(it.role_share), percent(it.role_fair_share)),
         ))
-        (fact("Could ever run on", count(it.suitable_agents, "agent")))
+        (fact("Could run on", count(it.suitable_agents, "agent")))
     }
 }
 
 fn causes(waiting: &WaitingDemand, it: &Explanation) -> Markup {
     let rows = it.causes.iter().enumerate().map(|(index, cause)| {
-        (index, [count_or_dash(cause.agents), cell(&cause.detail), cell(&cause.remedy)])
+        (index, [count_or_dash(cause.agents), cell(&cause.detail), cell(cause.remedy())])
     });
     html! {
         @if !it.causes.is_empty() {

@@ -45,14 +45,19 @@ impl ShareFigures {
 }
 
 impl Capacity {
-    /// The fraction of a resource that tasks have, without their overhead.
-    pub fn utilisation(&self, resource: &ResourceName) -> f64 {
-        self.used.get(resource) as f64 / self.total.get(resource).max(1) as f64
+    /// What tasks hold or can be given. Shares are fractions of this.
+    pub fn in_service(&self) -> Quantities {
+        self.total.beyond(&self.closed)
     }
 
-    /// What no task has, up to the amount that waiting tasks ask for.
+    /// The fraction of a resource in service that tasks have, without their overhead.
+    pub fn utilisation(&self, resource: &ResourceName) -> f64 {
+        self.used.get(resource) as f64 / self.in_service().get(resource).max(1) as f64
+    }
+
+    /// What is in service and no task has, up to the amount that waiting tasks ask for.
     pub fn idle_while_wanted(&self, wanted: &Quantities) -> Quantities {
-        self.total.beyond(&self.used).beyond(&self.overhead).least(wanted)
+        self.in_service().beyond(&self.used).beyond(&self.overhead).least(wanted)
     }
 }
 

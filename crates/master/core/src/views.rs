@@ -1,5 +1,7 @@
 //! What readers are shown: copies of a bounded size, which do not borrow from the core.
 
+mod remedy;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +14,8 @@ use allot_model::{
     Hostname, Maintenance, OverheadPolicy, Principal, Quantities, Reason, ResourceName, Resources,
     RevocationMode, RoleName, RoleSettings, TaskId, TaskState, TaskStatus, Time,
 };
+
+pub use self::remedy::{NewAgent, Remedy, Step};
 
 /// The most items in one page.
 pub const PAGE_SIZE: usize = 500;
@@ -32,7 +36,7 @@ pub struct Page<T> {
     pub next: Option<String>,
 }
 
-/// `total = used + overhead + offered + earmarked + free`.
+/// `total = used + overhead + offered + earmarked + free + closed`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Capacity {
     pub total: Quantities,
@@ -41,6 +45,8 @@ pub struct Capacity {
     pub offered: Quantities,
     pub earmarked: Quantities,
     pub free: Quantities,
+    /// Unused, on agents that take no tasks: cordoned, drained, set aside or disconnected.
+    pub closed: Quantities,
     /// Overhead that gateways' tasks take on top of the agent's resources. It is outside the sum.
     pub overcommitted: Quantities,
 }
@@ -158,6 +164,11 @@ pub struct RoleView {
     pub overhead: Quantities,
     /// What its tasks and reservations count toward its quota.
     pub charged: Quantities,
+    /// The unused part of its guarantee, of the resources that it waits for. It is empty once the
+    /// role has its guarantee of any of those.
+    pub owed: Quantities,
+    /// Whether frameworks in this role itself hold or wait for anything.
+    pub has_own_work: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -273,19 +284,25 @@ pub struct WaitingDemand {
 
 #[derive(Clone, Debug)]
 pub struct Explanations {
-    pub framework: FrameworkId,
-    pub framework_name: FrameworkName,
+    /// `None` if these are of all frameworks.
+    pub framework: Option<(FrameworkId, FrameworkName)>,
     pub demands: Vec<Explanation>,
     pub omitted: u64,
 }
 
-/// Why one demand is not running.
+/// Why one demand is not running. `operator.proto` says what each field holds.
 #[derive(Clone, Debug)]
 pub struct Explanation {
+    pub framework: FrameworkId,
+    pub framework_name: FrameworkName,
+    pub principal: Option<Principal>,
+    pub job: Option<String>,
     pub demand: Demand,
     pub offered: u64,
     pub waited: Duration,
+    pub since_launch: Duration,
     pub suitable_agents: u64,
+    pub blocked: bool,
     pub summary: String,
     pub open: bool,
     pub causes: Vec<Cause>,
@@ -324,6 +341,13 @@ pub enum CauseKind {
     Guarantee,
 }
 
+impl CauseKind {
+    /// Whether the agent takes no tasks at all.
+    pub fn is_closed(self) -> bool {
+        matches!(self, Self::Disconnected | Self::SetAside | Self::Maintenance)
+    }
+}
+
 /// One thing that stops a demand on some agents.
 #[derive(Clone, Debug)]
 pub struct Cause {
@@ -332,7 +356,15 @@ pub struct Cause {
     /// The resource to blame, and how much is missing on the nearest agent.
     pub shortfall: Option<(ResourceName, u64)>,
     pub detail: String,
-    pub remedy: String,
+    /// Any one of them will do.
+    pub remedies: Vec<Remedy>,
+}
+
+impl Cause {
+    /// The remedies in words.
+    pub fn remedy(&self) -> String {
+        Remedy::any_of(&self.remedies)
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -89,7 +89,7 @@ pub(super) fn write_shares(figures: &Figures, page: &mut MetricWriter<'_>) -> fm
     Ok(())
 }
 
-const STATES: [&str; 5] = ["used", "overhead", "offered", "earmarked", "free"];
+const STATES: [&str; 6] = ["used", "overhead", "offered", "earmarked", "free", "closed"];
 
 #[derive(Default)]
 struct Resource {
@@ -109,14 +109,22 @@ impl Fold for Resource {
 }
 
 pub(super) fn write_capacity(figures: &Figures, page: &mut MetricWriter<'_>) -> fmt::Result {
-    let capacity @ Capacity { total, used, overhead, offered, earmarked, free, overcommitted } =
-        &figures.capacity;
+    let capacity @ Capacity {
+        total,
+        used,
+        overhead,
+        offered,
+        earmarked,
+        free,
+        closed,
+        overcommitted,
+    } = &figures.capacity;
     let idle = capacity.idle_while_wanted(&figures.wanted);
     // Report these two as zero when no agent is left, so that an alert can fire on that.
     let always = [ResourceName::Cpus, ResourceName::Mem];
     let others = total.iter().map(|(name, _)| name).filter(|name| !always.contains(name));
     let rows = always.iter().chain(others).map(|name| {
-        let by_state = [used, overhead, offered, earmarked, free];
+        let by_state = [used, overhead, offered, earmarked, free, closed];
         let row = Resource {
             by_state: by_state.map(|amounts| in_base_unit(name, amounts.get(name))),
             utilisation: capacity.utilisation(name),
@@ -142,7 +150,7 @@ pub(super) fn write_capacity(figures: &Figures, page: &mut MetricWriter<'_>) -> 
     )?;
     page.gauges(
         "allot_utilisation",
-        "The fraction of a resource that tasks hold, without their overhead.",
+        "The fraction of a resource in service that tasks hold, without their overhead.",
         rows().map(|(name, row)| ([("resource", name)], row.utilisation)),
     )?;
     page.gauges(

@@ -132,7 +132,7 @@ fn the_longest_waiting_keep_their_names_and_no_task_is_counted_twice() {
     assert_eq!(frameworks, (cardinality::FRAMEWORKS + 1, 1000.0));
     let other = page.get("allot_framework_oldest_wait_seconds{framework='(other)',role='(other)'}");
     assert_eq!(other, Some((999 - cardinality::FRAMEWORKS) as f64));
-    assert_eq!(page.count_and_sum("allot_capacity"), (5 * (cardinality::RESOURCES + 1), 100.0));
+    assert_eq!(page.count_and_sum("allot_capacity"), (6 * (cardinality::RESOURCES + 1), 100.0));
 }
 
 #[test]

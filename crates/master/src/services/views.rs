@@ -10,6 +10,13 @@ use allot_core::views::{
 };
 use allot_model::{TaskKind, Time};
 use allot_proto::{millis, v1};
+use prost::Message;
+
+use super::PAGE_BYTES;
+
+fn text(name: Option<impl ToString>) -> String {
+    name.map(|name| name.to_string()).unwrap_or_default()
+}
 
 fn capacity(capacity: Capacity) -> v1::Capacity {
     v1::Capacity {
@@ -19,6 +26,7 @@ fn capacity(capacity: Capacity) -> v1::Capacity {
         offered: Some(capacity.offered.into()),
         earmarked: Some(capacity.earmarked.into()),
         free: Some(capacity.free.into()),
+        closed: Some(capacity.closed.into()),
         overcommitted: Some(capacity.overcommitted.into()),
     }
 }
@@ -100,6 +108,7 @@ pub(super) fn role(view: RoleView) -> v1::RoleView {
         reserved: Some(view.reserved.into()),
         overhead: Some(view.overhead.into()),
         charged: Some(view.charged.into()),
+        owed: Some(view.owed.into()),
     }
 }
 
@@ -174,6 +183,12 @@ pub(super) fn explanations(found: Explanations) -> v1::ExplainResponse {
         demand: Some(one.demand.into()),
         offered: one.offered,
         waited_millis: millis(one.waited),
+        since_launch_millis: Some(millis(one.since_launch)),
+        blocked: one.blocked,
+        framework_id: one.framework.to_string(),
+        framework_name: one.framework_name.to_string(),
+        principal: text(one.principal),
+        job: text(one.job),
         suitable_agents: one.suitable_agents,
         summary: one.summary,
         open: one.open,
@@ -186,11 +201,19 @@ pub(super) fn explanations(found: Explanations) -> v1::ExplainResponse {
         revocation: one.revocation,
         earmarks: one.earmarks.into_iter().map(earmark).collect(),
     };
+    let all = found.demands.len();
+    let mut bytes = 0;
+    let fits = |one: &v1::Explanation| {
+        bytes += one.encoded_len();
+        bytes <= PAGE_BYTES
+    };
+    let demands: Vec<_> = found.demands.into_iter().map(explanation).take_while(fits).collect();
+    let (id, name) = found.framework.unzip();
     v1::ExplainResponse {
-        framework_id: found.framework.to_string(),
-        framework_name: found.framework_name.to_string(),
-        demands: found.demands.into_iter().map(explanation).collect(),
-        omitted: found.omitted,
+        framework_id: text(id),
+        framework_name: text(name),
+        omitted: found.omitted + (all - demands.len()) as u64,
+        demands,
     }
 }
 
@@ -227,6 +250,7 @@ fn cause(cause: Cause) -> v1::Cause {
         CauseKind::Maintenance => Kind::Maintenance,
         CauseKind::NoExecutor => Kind::NoExecutor,
     };
+    let remedy = cause.remedy();
     let (resource, shortfall) =
         cause.shortfall.map(|(name, amount)| (name.to_string(), amount)).unwrap_or_default();
     v1::Cause {
@@ -235,7 +259,7 @@ fn cause(cause: Cause) -> v1::Cause {
         resource,
         shortfall,
         detail: cause.detail,
-        remedy: cause.remedy,
+        remedy,
     }
 }
 
@@ -248,9 +272,6 @@ fn earmark(view: EarmarkView) -> v1::Earmark {
 }
 
 pub(crate) fn event(event: ClusterEvent) -> v1::ClusterEvent {
-    fn text(name: Option<impl ToString>) -> String {
-        name.map(|name| name.to_string()).unwrap_or_default()
-    }
     v1::ClusterEvent {
         id: event.id,
         time_unix_micros: event.time.as_micros(),

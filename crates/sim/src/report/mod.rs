@@ -163,6 +163,7 @@ impl Serialize for ByResource {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct MeanCapacity {
+    /// Without what is unused on agents that take no tasks.
     pub total: ByResource,
     pub used: ByResource,
     pub overhead: ByResource,

@@ -130,9 +130,10 @@ impl Meter {
         let wanted: Quantities =
             self.wanted.iter().map(|(name, it)| (name.clone(), capped(*it))).collect();
         let idle = capacity.idle_while_wanted(&wanted);
+        let in_service = capacity.in_service();
         for (name, sums) in &mut self.resources {
             let part = |amounts: &Quantities| amounts.get(name) as f64 * seconds;
-            sums.total += part(&capacity.total);
+            sums.total += part(&in_service);
             sums.used += part(&capacity.used);
             sums.overhead += part(&capacity.overhead);
             sums.offered += part(&capacity.offered);
@@ -185,8 +186,9 @@ impl World<'_> {
 
     fn sample(&mut self, capacity: &Capacity) {
         let meter = &mut self.meter;
+        let in_service = capacity.in_service();
         let fractions = |amounts: &Quantities| {
-            let of = |name| amounts.get(name) as f64 / capacity.total.get(name).max(1) as f64;
+            let of = |name| amounts.get(name) as f64 / in_service.get(name).max(1) as f64;
             meter.resources.iter().map(|(name, _)| of(name) as f32).collect()
         };
         let sample = Sample {

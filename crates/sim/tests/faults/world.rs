@@ -192,7 +192,7 @@ impl World {
         if let Some(id) = self.env.checker.unreported_ends().next() {
             return Err(format!("the end of {id} has not reached its framework"));
         }
-        let is_at_rest = status.capacity.free == status.capacity.total
+        let is_at_rest = status.capacity.free == status.capacity.in_service()
             && status.frameworks == self.names.len() as u64
             && status.revocations == 0
             && self.master.is_idle();

@@ -88,7 +88,7 @@ use crate::table::{AccountKey, Column, DemandId};
 
 #[derive(Default)]
 pub(crate) struct Allocator {
-    /// The cluster's total resources, against which shares are measured.
+    /// The resources in service, against which shares are measured.
     basis: RankBasis,
     /// Every waiting demand, in the order in which they are served.
     queue: FairQueue,

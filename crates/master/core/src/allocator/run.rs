@@ -76,8 +76,9 @@ impl Allocator {
     }
 
     fn refresh_basis(&mut self, state: &State) {
-        if !self.basis.is_close_to(&state.totals().total) {
-            self.basis = RankBasis::of(&state.totals().total, state.protections().progress_floor);
+        let in_service = state.totals().in_service();
+        if !self.basis.is_close_to(&in_service) {
+            self.basis = RankBasis::of(&in_service, state.protections().progress_floor);
             for demand in self.waiting.clone() {
                 self.update_entry(state, demand);
             }

@@ -3,6 +3,7 @@
 //! The allocator, revocation and `allot explain` all ask here, so they cannot disagree. `allocator`
 //! defines the terms, such as *member*, *quota* and *allotment*.
 
+mod lasting;
 mod quota;
 mod task_limits;
 mod unix_users;
@@ -12,9 +13,11 @@ mod volumes;
 use allot_model::units::MIB;
 use allot_model::{OverheadPolicy, Quantities, ResourceName, Resources};
 
+pub(crate) use self::lasting::{lasting_misfits, violated_constraints};
 pub(crate) use self::quota::{Quota, QuotaBound, has_quota, owed_resources, quota_of};
 pub(crate) use self::task_limits::{
-    EXECUTORS_PER_TENANT, exceeded_port_limit, may_add_executor, task_slots_left,
+    EXECUTORS_PER_TENANT, exceeded_port_limit, may_add_executor, ports_for_one_task_of,
+    task_slots_left,
 };
 use self::unix_users::is_user_taken;
 pub(crate) use self::unix_users::{other_owner, user_conflict, user_of};
@@ -69,10 +72,17 @@ pub(crate) enum Misfit {
     Quota(usize),
 }
 
-/// The checks that do not depend on what is free.
-///
 /// A framework that *overcommits* has no resources set aside for its tasks' overhead, so its tasks
 /// may be smaller than that overhead.
+#[inline]
+pub(crate) fn is_below_overhead(state: &State, demand: &DemandEntry, agent: &Agent) -> bool {
+    !demand.open
+        && !demand.spec.in_executors
+        && state.is_below_overhead(&demand.spec.shape, agent)
+        && !state.overcommits(demand.framework)
+}
+
+/// The checks that do not depend on what is free.
 #[inline]
 pub(crate) fn check_eligible(
     state: &State,
@@ -93,11 +103,7 @@ pub(crate) fn check_eligible(
         Err(Misfit::Constraint(index))
     } else if demand.spec.in_executors && !agent.executors.contains_key(&demand.framework) {
         Err(Misfit::NoExecutor)
-    } else if !demand.open
-        && !demand.spec.in_executors
-        && state.is_below_overhead(&demand.spec.shape, agent)
-        && !state.overcommits(demand.framework)
-    {
+    } else if is_below_overhead(state, demand, agent) {
         Err(Misfit::BelowOverhead)
     } else if !demand.open
         && let Some(most) = exceeded_port_limit(state, demand.member, &demand.spec.shape, agent)
@@ -289,8 +295,7 @@ fn open_addition(
 /// volumes that it places.
 pub(crate) fn task_needs(state: &State, demand: &DemandEntry, agent: &Agent) -> Allotment {
     let mut allotment = Allotment::from(demand.spec.shape.clone());
-    if demand.spec.in_executors || (demand.open && agent.executors.contains_key(&demand.framework))
-    {
+    if goes_into_executor(demand, agent) {
         return allotment;
     }
     if demand.new_volume_disk() != 0 {
@@ -311,6 +316,19 @@ pub(crate) fn task_needs(state: &State, demand: &DemandEntry, agent: &Agent) -> 
         }
     }
     allotment
+}
+
+fn goes_into_executor(demand: &DemandEntry, agent: &Agent) -> bool {
+    demand.spec.in_executors || (demand.open && agent.executors.contains_key(&demand.framework))
+}
+
+/// The part of [`task_needs`] that is executor overhead.
+pub(crate) fn overhead_of(state: &State, demand: &DemandEntry, agent: &Agent) -> Quantities {
+    if goes_into_executor(demand, agent) || state.overcommits(demand.framework) {
+        Quantities::default()
+    } else {
+        state.added_overhead(agent)
+    }
 }
 
 /// Whether the demand may have this offer rescinded, and take its resources.

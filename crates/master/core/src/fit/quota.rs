@@ -22,6 +22,8 @@ pub(crate) struct QuotaBound {
     pub own_guarantee: u64,
     /// How far reservations have taken the account past its limit. That much of them is unusable.
     pub overdraft: u64,
+    /// How much of the guarantees could not be met now. That much more would add no headroom.
+    pub deficit: u64,
 }
 
 /// All the bounds on one member. It is empty if no limit or guarantee applies.
@@ -77,8 +79,10 @@ fn non_revocable_bounds(state: &State, member: AccountKey) -> Vec<QuotaBound> {
         own_guarantee = own_guarantee.least(&account.protected.beyond(&account.tied_up()));
         all_guarantees += &account.guaranteed.beyond(&account.children_guaranteed);
     }
-    let surplus = state.totals().total.beyond(&root.children_protected);
-    let most = state.totals().total.beyond(&root.children_guaranteed);
+    // A closed agent can meet no guarantee. Its reservations stay in, as they are in `protected`.
+    let total = state.totals().total.beyond(&state.totals().closed.unreserved);
+    let surplus = total.beyond(&root.children_protected);
+    let most = total.beyond(&root.children_guaranteed);
     let bound = |(name, _): (&ResourceName, u64)| QuotaBound {
         account: state.root(),
         resource: name.clone(),
@@ -87,6 +91,7 @@ fn non_revocable_bounds(state: &State, member: AccountKey) -> Vec<QuotaBound> {
         most: all_guarantees.get(name).saturating_add(most.get(name)),
         own_guarantee: own_guarantee.get(name),
         overdraft: 0,
+        deficit: root.children_protected.get(name).saturating_sub(total.get(name)),
     };
     root.children_guaranteed.iter().map(bound).collect()
 }
@@ -132,6 +137,7 @@ pub(crate) fn quota_of(state: &State, member: AccountKey) -> Quota {
                 beyond_others(whole, &account.children_guaranteed, &all_guarantees).min(whole);
             bounds.push(QuotaBound {
                 overdraft,
+                deficit: uncovered.get(resource).saturating_sub(available),
                 account: key,
                 resource: resource.clone(),
                 own_guarantee: own_guarantee.get(resource),

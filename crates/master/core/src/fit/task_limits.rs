@@ -38,6 +38,11 @@ pub(crate) fn exceeded_port_limit(
     (unreserved >= MANY_PORTS && most < asked && asked <= usable).then_some(most)
 }
 
+/// How many ports an agent needs, for one task to have this many.
+pub(crate) fn ports_for_one_task_of(ports: u64) -> u64 {
+    if ports < MANY_PORTS { ports } else { ports + ports.div_ceil(9) }
+}
+
 /// How many more tasks the tenant may be given on the agent, beyond those on offer.
 #[inline]
 pub(crate) fn task_slots_left(state: &State, tenant: AccountKey, agent: &Agent) -> u64 {

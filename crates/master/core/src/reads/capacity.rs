@@ -7,11 +7,12 @@ use allot_model::{
 };
 
 use super::Cluster;
+use super::obstacles::why_not_open;
 use super::restrictions::Restrictions;
 use crate::fit;
 use crate::state::{Agent, State};
 use crate::table::AccountKey;
-use crate::views::{Cause, CauseKind, RoomCount, RoomQuery};
+use crate::views::{Cause, CauseKind, Remedy, RoomCount, RoomQuery, Step};
 
 /// How many times `need` fits in `pool`, then the resource that runs out and by how much.
 fn times(need: &Resources, pool: &Resources) -> (u64, ResourceName, u64) {
@@ -52,8 +53,17 @@ impl Cluster {
         let mut stops = BTreeMap::<_, (u64, u64)>::new();
         let replaced = replaced_tasks(state, query);
         let mut restrictions = Restrictions::new(query);
+        // Of the agents that could hold a task if they were empty, why each is not open.
+        let mut suitable = BTreeSet::new();
         for (_, agent) in state.agents().iter() {
             let shape = with(state.defaults_on(&defaults, agent));
+            let mut need = shape.clone();
+            need += &state.added_overhead(agent).into();
+            if need.fits_within(&fit::capacity_for(state, account, agent))
+                && restrictions.allow(&agent.info)
+            {
+                suitable.insert(why_not_open(agent));
+            }
             let count = count_on(state, agent, account, &shape, &replaced);
             let admitted = restrictions.admit(&agent.info, count.tasks);
             tasks += admitted;
@@ -73,10 +83,21 @@ impl Cluster {
                 cause.detail =
                     "each agent has the ports or devices that it names at most once".into();
             }
+            if let Some((name, short)) = &cause.shortfall
+                && kind == CauseKind::Overhead
+                && shape.amounts().get(name) > *short
+            {
+                let most = [(name.clone(), shape.amounts().get(name) - short)];
+                let step = Step::AskForAtMost(most.into_iter().collect());
+                cause.remedies.insert(0, Remedy(vec![step]));
+            }
             cause
         };
         let mut causes = restrictions.causes();
         causes.extend(stops.into_iter().rev().map(describe));
+        if !suitable.contains(&None) {
+            causes.sort_by_key(|cause| !suitable.contains(&Some(cause.kind)));
+        }
         let shape = with(defaults.least(&state.totals().total));
         if let Some((allowed, quota)) = count_allowed(state, account, shape.amounts(), &replaced) {
             without_overhead = without_overhead.min(allowed);
@@ -112,14 +133,8 @@ fn count_on(
     replaced: &BTreeSet<&TaskId>,
 ) -> Count {
     let none = |kind| Count { tasks: 0, without_overhead: 0, stop: (kind, None), shortfall: 0 };
-    if !agent.is_open() {
-        return none(if agent.cordoned {
-            CauseKind::Maintenance
-        } else if agent.session.is_some() {
-            CauseKind::SetAside
-        } else {
-            CauseKind::Disconnected
-        });
+    if let Some(kind) = why_not_open(agent) {
+        return none(kind);
     }
     if let Some(most) = fit::exceeded_port_limit(state, account, shape, agent) {
         let shortfall = shape.amounts().get(&ResourceName::Ports) - most;
@@ -220,10 +235,9 @@ fn cause(kind: CauseKind, agents: u64, shortfall: Option<(ResourceName, u64)>) -
         CauseKind::Overhead if short.is_none() => {
             ("the task is smaller than the executor overhead", "ask for more")
         }
-        CauseKind::Overhead => (
-            "executor overhead leaves too little",
-            "use fewer, larger tasks, or lower --executor-overhead",
-        ),
+        CauseKind::Overhead => {
+            ("executor overhead leaves too little", "lower --executor-overhead, or add an agent")
+        }
         CauseKind::TooSmall if shortfall.as_ref().is_some_and(|it| it.0 == ResourceName::Ports) => {
             (
                 "the agent does not offer these ports, or so many",
@@ -242,5 +256,5 @@ fn cause(kind: CauseKind, agents: u64, shortfall: Option<(ResourceName, u64)>) -
     };
     let detail =
         short.map_or(detail.into(), |short| format!("{detail}: the next task lacks {short}"));
-    Cause { kind, agents, shortfall, detail, remedy: remedy.into() }
+    Cause { kind, agents, shortfall, detail, remedies: Remedy::advice(remedy) }
 }

@@ -1,91 +1,92 @@
-//! The words of `allot explain` for each obstacle: what is in the way, and what would change that.
+//! The words of `allot explain` for each obstacle.
+
+use std::collections::BTreeSet;
 
 use allot_model::display::brief;
-use allot_model::{ResourceName, Rule, limits};
+use allot_model::{ResourceName, limits};
 
-use super::listings::earmarked_for;
 use super::obstacles::{Diagnosis, Example, Obstacle, PORT_LIMIT, TAKEN_USER};
+use super::restrictions::unsupported;
 use super::volumes::describe_volume_misfit;
 use crate::fit::{self, QuotaBound};
 use crate::state::Agent;
-use crate::views::CauseKind;
+use crate::views::{CauseKind, Remedy};
 
-impl Diagnosis<'_> {
+impl<'a> Diagnosis<'a> {
     /// What stops the demand, and what would change that.
     pub(super) fn describe_obstacle(
         &self,
         obstacle: &Obstacle,
-        Example { agent, shortfall }: Example,
-    ) -> (String, String) {
+        Example { agent, shortfall }: Example<'a>,
+    ) -> (String, Vec<Remedy>) {
         let Self { state, now, demand, quota } = *self;
+        let advise = |(detail, advice): (String, String)| (detail, Remedy::advice(advice));
         let host = &agent.info.hostname;
         let shape = &fit::task_needs(state, demand, agent).resources;
         let name = obstacle.resource.as_ref().unwrap_or(&ResourceName::Cpus);
         let amount = |amount| format!("{name}:{}", name.format_rounded(amount));
-        let needed = amount(shape.amounts().get(name));
+        let whole = shape.amounts().get(name);
+        let overhead = fit::overhead_of(state, demand, agent).get(name);
+        let needed = amount(whole);
+        let bare = amount(whole - overhead);
         let short = amount(shortfall);
-        let has = amount(shape.amounts().get(name).saturating_sub(shortfall));
+        let has = amount(whole.saturating_sub(shortfall));
+        let total = amount(agent.info.resources.amounts().get(name));
         let named = shape.named();
-        match obstacle.kind {
-            CauseKind::Disconnected => (
-                format!("{host} is not connected"),
-                "start its agent, or fix its connection".into(),
-            ),
-            CauseKind::SetAside => (
-                format!(
-                    "{host} is set aside: {}",
-                    agent.condition.set_aside.as_deref().unwrap_or_default()
-                ),
-                "repair the machine, and the agent returns by itself".into(),
-            ),
-            CauseKind::Maintenance => (
-                format!("{host} is cordoned or being drained"),
-                "activate it, or add an agent".into(),
-            ),
-            CauseKind::Volume => match demand.volumes.as_ref().zip(self.volume_misfit(agent)) {
-                Some((it, misfit)) => {
-                    let member = demand.member;
-                    describe_volume_misfit(
+        let detail = match obstacle.kind {
+            CauseKind::Disconnected => format!("{host} is not connected"),
+            CauseKind::SetAside => {
+                let why = agent.condition.set_aside.as_deref().unwrap_or_default();
+                format!("{host} is set aside: {why}")
+            }
+            CauseKind::Maintenance => {
+                let key = state.agents().by_id[&agent.info.id];
+                match state.drain_of(key) {
+                    None => format!("{host} is cordoned"),
+                    Some(_) if agent.allocations.is_empty() => format!("{host} is drained"),
+                    Some(_) => format!("{host} is being drained"),
+                }
+            }
+            CauseKind::Volume => {
+                let misfit = self.volume_misfit(agent).filter(|_| obstacle.resource.is_none());
+                return advise(match demand.volumes.as_ref().zip(misfit) {
+                    Some((it, misfit)) => describe_volume_misfit(
                         state,
                         &it.owner,
-                        member,
+                        demand.member,
                         &it.availability,
                         agent,
                         misfit,
-                    )
-                }
-                None => (
-                    format!("a task needs {needed}, and volumes leave only {has} on {host}"),
-                    "ask for less, remove a volume, or add an agent".into(),
-                ),
-            },
-            CauseKind::NoExecutor => {
-                ("the framework has no executor there".into(), "launch an executor".into())
+                    ),
+                    None => (
+                        format!("a task needs {needed}, and volumes leave only {has} on {host}"),
+                        "ask for less, remove a volume, or add an agent".into(),
+                    ),
+                });
             }
-            CauseKind::Overhead if obstacle.resource.is_none() => (
+            CauseKind::NoExecutor => {
+                let detail = "the framework has no executor there";
+                return advise((detail.into(), "launch an executor".into()));
+            }
+            CauseKind::Overhead if obstacle.resource.is_none() => {
                 format!(
                     "it is smaller than the executor overhead of {} on {host}",
                     agent.info.overhead
-                ),
-                "ask for at least that, or change the overhead policy".into(),
-            ),
-            CauseKind::Overhead => (
-                format!(
-                    "executor overhead leaves too little: a task needs {needed} with its overhead, \
-                     and lacks {short} on {host}, where overhead already takes {}",
-                    amount(agent.overhead.get(name))
-                ),
-                "use fewer, larger tasks, or lower the agent's --executor-overhead".into(),
-            ),
-            CauseKind::Unsupported => {
-                super::restrictions::unsupported(demand.spec.needs, &agent.info)
+                )
             }
-            CauseKind::Unenforced => (
-                format!(
-                    "limits on {} are not enforced",
-                    demand.spec.requires.missing_from(agent.info.enforces)
-                ),
-                "run an agent with cgroups, or do not require them".into(),
+            CauseKind::Overhead if obstacle.is_permanent => format!(
+                "a task needs {bare} plus {} of executor overhead, and {host} has only {total}",
+                amount(overhead)
+            ),
+            CauseKind::Overhead => format!(
+                "executor overhead leaves too little: a task needs {needed} with its overhead, and \
+                 lacks {short} on {host}, where overhead already takes {}",
+                amount(agent.overhead.get(name))
+            ),
+            CauseKind::Unsupported => unsupported(demand.spec.needs, &agent.info).0,
+            CauseKind::Unenforced => format!(
+                "limits on {} are not enforced",
+                demand.spec.requires.missing_from(agent.info.enforces)
             ),
             CauseKind::User if obstacle.index == TAKEN_USER => {
                 let user = fit::user_of(state, demand, agent);
@@ -93,24 +94,20 @@ impl Diagnosis<'_> {
                     Some(owner) => format!("belongs to {owner}"),
                     None => "is promised to another principal".into(),
                 };
-                (
+                return advise((
                     format!("{host} cannot contain tasks, and its user {user:?} {whose}"),
                     "give each principal its own task user, or see in the list of agents why it cannot"
                         .into(),
-                )
+                ));
             }
             CauseKind::User => {
                 let users = &agent.info.task_users;
                 let some: Vec<_> = users.iter().take(5).map(String::as_str).collect();
                 let more = if users.len() > some.len() { " and others" } else { "" };
-                (
-                    format!(
-                        "user {:?} is not permitted: {host} runs tasks as {}{more}",
-                        demand.spec.user.as_deref().unwrap_or_default(),
-                        some.join(", ")
-                    ),
-                    "choose another user, or add this one to the --task-users of an agent run by root"
-                        .into(),
+                format!(
+                    "user {:?} is not permitted: {host} runs tasks as {}{more}",
+                    demand.spec.user.as_deref().unwrap_or_default(),
+                    some.join(", ")
                 )
             }
             CauseKind::Avoided => {
@@ -118,48 +115,31 @@ impl Diagnosis<'_> {
                     Some(parts) => format!("with {parts} on {host}"),
                     None => format!("on {host}"),
                 };
-                (
+                return advise((
                     format!("its tasks have failed {place}, so it waits for another place"),
                     format!("wait, or repair {host} and restart its agent"),
-                )
+                ));
             }
             CauseKind::Constraint => {
-                let constraint = &demand.spec.constraints[obstacle.index];
-                let remedy = match constraint.rule() {
-                    Rule::MaxPer(_) => format!(
-                        "wait for one of its tasks to end, or add another {}",
-                        constraint.attribute()
-                    ),
-                    _ => "change the constraint, or add an agent that meets it".into(),
-                };
-                (format!("the constraint '{constraint}' is not met"), remedy)
+                format!("the constraint '{}' is not met", demand.spec.constraints[obstacle.index])
             }
-            CauseKind::TooSmall if obstacle.index == PORT_LIMIT => (
-                format!(
-                    "one task may have at most {} of the ports of {host}",
-                    demand.ranking_shape.get(&ResourceName::Ports) - shortfall
-                ),
-                "ask for fewer, or reserve ports for the role".into(),
+            CauseKind::TooSmall if obstacle.index == PORT_LIMIT => format!(
+                "one task may have at most {} of the ports of {host}",
+                demand.ranking_shape.get(&ResourceName::Ports) - shortfall
             ),
-            CauseKind::TooSmall if named.amounts().get(name) != 0 => (
-                format!("it needs {named}, which the agent does not have"),
-                "ask for others, or for any by count".into(),
+            CauseKind::TooSmall if named.amounts().get(name) != 0 => {
+                format!("it needs {named}, which the agent does not have")
+            }
+            CauseKind::TooSmall => {
+                format!("a task needs {bare}, and the largest ({host}) has only {total}")
+            }
+            CauseKind::Full => format!(
+                "the agent is at its limit of {} tasks, or keeps the rest for other tenants",
+                limits::TASKS_PER_AGENT
             ),
-            CauseKind::TooSmall => (
-                format!("a task needs {needed}, and the largest ({host}) has only {has}"),
-                "ask for less, or add a larger agent".into(),
-            ),
-            CauseKind::Full => (
-                format!(
-                    "the agent is at its limit of {} tasks, or keeps the rest for other tenants",
-                    limits::TASKS_PER_AGENT
-                ),
-                "wait for a task to end".into(),
-            ),
-            CauseKind::Busy => (
-                format!("busy: a task needs {needed}, and the most available is {has}, on {host}"),
-                "wait for tasks to end, ask for less, or add an agent".into(),
-            ),
+            CauseKind::Busy => {
+                format!("busy: a task needs {needed}, and the most available is {has}, on {host}")
+            }
             CauseKind::Taken => {
                 let mut holders = agent
                     .allocations
@@ -167,62 +147,37 @@ impl Diagnosis<'_> {
                     .filter(|(_, it)| !it.booked.pick_up_to(&named).is_empty());
                 let holder =
                     holders.next().map_or_else(|| "a task".into(), |(id, _)| format!("task {id}"));
-                (
-                    format!("{named} is taken, on {host} by {holder}"),
-                    "wait for that task, or ask for any by count".into(),
-                )
+                format!("{named} is taken, on {host} by {holder}")
             }
             CauseKind::Reserved => {
-                let foreign =
-                    agent.reserved.iter().filter(|it| !state.is_within(demand.member, it.role));
-                let roles: Vec<_> =
-                    foreign.map(|it| state.account(it.role).role.as_str()).take(3).collect();
-                (
-                    format!(
-                        "resources on {host} are reserved for {}, so a task lacks {short}",
-                        roles.join(", ")
-                    ),
-                    "run in that role, or unreserve".into(),
-                )
+                let foreign = self.space(agent).foreign_reservations();
+                let roles: BTreeSet<_> = foreign.map(|it| it.role.as_str()).collect();
+                let roles = roles.into_iter().take(3).collect::<Vec<_>>().join(", ");
+                format!("resources on {host} are reserved for {roles}, so a task lacks {short}")
             }
-            CauseKind::Earmarked if agent.awaits_claimant => (
-                format!("{host} is kept for a revocation from before the master's restart"),
-                "wait until its claimant is back, or --agent-timeout has passed".into(),
-            ),
-            CauseKind::Earmarked => (
-                format!(
-                    "{host} is earmarked for {}",
-                    earmarked_for(state, agent).map_or("a revocation", |it| it.as_str())
-                ),
-                "wait until that framework's task has started".into(),
-            ),
-            CauseKind::Offered => self.describe_offered(agent),
+            CauseKind::Earmarked => return advise(self.describe_earmarked(agent)),
+            CauseKind::Offered => return advise(self.describe_offered(agent)),
             CauseKind::Filter => {
                 let filters =
                     agent.offer_filters.get(&demand.member).into_iter().flat_map(|it| &it.filters);
                 let left = filters.map(|filter| filter.until.since(now)).max().unwrap_or_default();
-                (
+                return advise((
                     format!(
                         "the framework has declined this much on {host}, for another {}",
                         brief(left)
                     ),
                     "wait for the filter to end, or revive".into(),
-                )
+                ));
             }
             CauseKind::Limit | CauseKind::Guarantee => {
-                self.describe_quota(&quota.0[obstacle.index], obstacle, &short)
+                self.describe_quota(&quota.0[obstacle.index], &short)
             }
-        }
+        };
+        (detail, self.remedies(obstacle, agent))
     }
 
-    fn describe_quota(
-        &self,
-        bound: &QuotaBound,
-        obstacle: &Obstacle,
-        short: &str,
-    ) -> (String, String) {
-        let Self { state, .. } = *self;
-        let account = state.account(bound.account);
+    fn describe_quota(&self, bound: &QuotaBound, short: &str) -> String {
+        let account = self.state.account(bound.account);
         let name = &bound.resource;
         let amount = |amount| format!("{name}:{}", name.format_rounded(amount));
         let owed = self.owed_to_others(bound).map(|(role, sum)| {
@@ -231,28 +186,31 @@ impl Diagnosis<'_> {
         let Some((_, limit)) = account.settings.limit.iter().find(|&(limited, _)| limited == name)
         else {
             let owed = owed.unwrap_or_else(|| "other roles' guarantees need the rest".into());
-            return (
-                format!("{owed}, so a task lacks {short}"),
-                "lower that guarantee, raise this role's, or add an agent".into(),
-            );
+            return format!("{owed}, so a task lacks {short}");
         };
-        let role = &account.role;
         let idle = Some(account.idle_reserved.get(name)).filter(|&idle| idle != 0);
         let idle =
             idle.map(|idle| format!(" ({} of it reserved and idle)", name.format_rounded(idle)));
-        let detail = format!(
-            "role {role} has a limit of {} and holds {}{}{}, so a task lacks {short}",
+        format!(
+            "role {} has a limit of {} and holds {}{}{}, so a task lacks {short}",
+            account.role,
             amount(limit),
             name.format_rounded(account.consumed().get(name)),
             idle.unwrap_or_default(),
             owed.map(|owed| format!(", and {owed}")).unwrap_or_default()
-        );
-        let first = if obstacle.is_permanent {
-            "waiting will not help: ask for less"
-        } else {
-            "wait for the role's tasks to end"
+        )
+    }
+
+    fn describe_earmarked(&self, agent: &Agent) -> (String, String) {
+        let host = &agent.info.hostname;
+        let Some(demand) = agent.claimed.as_ref().map(|it| self.state.demand(it.demand)) else {
+            return (
+                format!("{host} is kept for a revocation from before the master's restart"),
+                "wait until its claimant is back, or --agent-timeout has passed".into(),
+            );
         };
-        (detail, format!("{first}, or raise the limit of {role}"))
+        let name = self.state.claimant(demand.framework, &demand.spec.key).name;
+        (format!("{host} is earmarked for {name}"), format!("wait until {name}'s task has started"))
     }
 
     fn describe_offered(&self, agent: &Agent) -> (String, String) {

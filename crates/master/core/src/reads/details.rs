@@ -6,7 +6,7 @@ use super::Cluster;
 use super::listings::{ROWS_PER_PAGE, after, agent_view, framework_view, offer_view};
 use super::lookup::{agent_named, framework_named};
 use super::roles::{BusyWeights, fair_share};
-use crate::share::dominant_share;
+use crate::share::share_of;
 use crate::state::{Agent, State, Task};
 use crate::views::{
     AgentDetails, FilterView, FrameworkDetails, Page, PageRequest, TaskBrief, WaitingDemand,
@@ -134,17 +134,16 @@ impl Cluster {
         roles
             .filter(|(.., account)| !account.used.is_empty() || !account.waiting_for.is_empty())
             .map(|(name, key, account)| {
-                let share = dominant_share(&account.used, &state.totals().total);
+                let share = share_of(state, &account.used);
                 (name.clone(), share, fair_share(state, key, &mut busy))
             })
             .collect()
     }
 
-    /// What is free but of little use: reserved, on a closed agent, or on an agent that has run out
-    /// of cpus or memory.
+    /// What is free but of little use: reserved, or on an agent that has run out of cpus or memory.
     pub fn stranded(&self) -> Quantities {
         let mut stranded = Quantities::default();
-        for (_, agent) in self.state.agents().iter() {
+        for (_, agent) in self.state.agents().iter().filter(|(_, it)| !it.is_closed()) {
             if is_stranded(&self.state, agent) {
                 stranded += agent.free.amounts();
             } else if !agent.reserved.is_empty() {
@@ -160,9 +159,5 @@ fn is_stranded(state: &State, agent: &Agent) -> bool {
     let overhead = &agent.info.overhead;
     let added = state.settings().overhead_policy.added(overhead);
     let is_out_of = |name| free.get(name) < overhead.get(name) || free.get(name) <= added.get(name);
-    agent.session.is_none()
-        || agent.cordoned
-        || agent.condition.set_aside.is_some()
-        || is_out_of(&ResourceName::Cpus)
-        || is_out_of(&ResourceName::Mem)
+    is_out_of(&ResourceName::Cpus) || is_out_of(&ResourceName::Mem)
 }

@@ -8,7 +8,7 @@ use allot_model::{Quantities, Time};
 use super::Cluster;
 use super::roles::{BusyWeights, fair_share};
 use crate::figures::{Figures, ShareFigures};
-use crate::share::dominant_share;
+use crate::share::share_of;
 
 use crate::table::AccountKey;
 
@@ -46,7 +46,7 @@ impl Cluster {
         }
         let mut busy = BusyWeights::new();
         let mut figures_of = |account: AccountKey| ShareFigures {
-            share: dominant_share(&state.account(account).used, &state.totals().total),
+            share: share_of(state, &state.account(account).used),
             fair_share: fair_share(state, account, &mut busy),
             ..waiting.get(&account).copied().unwrap_or_default()
         };

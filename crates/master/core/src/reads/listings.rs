@@ -11,7 +11,7 @@ use allot_model::{
 use super::Cluster;
 use super::roles::static_reservation;
 use crate::extension::OfferDetails;
-use crate::share::dominant_share;
+use crate::share::share_of;
 use crate::state::{Agent, State, Task};
 use crate::table::{AgentKey, FrameworkKey};
 use crate::views::{
@@ -68,7 +68,8 @@ impl Cluster {
             overhead: state.totals().overhead.clone(),
             offered: state.totals().offered.clone(),
             earmarked: state.totals().earmarked.clone(),
-            free: state.totals().free.clone(),
+            free: state.totals().free.beyond(&state.totals().closed.all),
+            closed: state.totals().closed.all.clone(),
             overcommitted: state.totals().overcommitted.clone(),
         };
         if !state.protections().visible_overhead {
@@ -125,7 +126,8 @@ pub(super) fn agent_view(state: &State, agent: AgentKey, now: Time) -> AgentView
             overhead: agent.overhead.clone(),
             offered: agent.offered.clone(),
             earmarked: earmarked.cloned().unwrap_or_default(),
-            free: agent.free.amounts().clone(),
+            free: agent.free.amounts().beyond(&agent.closed.all),
+            closed: agent.closed.all.clone(),
             overcommitted: agent.overcommitted.clone(),
         },
         live_tasks: agent.allocations.len() as u64,
@@ -137,7 +139,7 @@ pub(super) fn agent_view(state: &State, agent: AgentKey, now: Time) -> AgentView
     }
 }
 
-pub(super) fn earmarked_for<'a>(state: &'a State, agent: &Agent) -> Option<&'a FrameworkName> {
+fn earmarked_for<'a>(state: &'a State, agent: &Agent) -> Option<&'a FrameworkName> {
     let framework = state.demand(agent.claimed.as_ref()?.demand).framework;
     Some(&state.framework(framework).record.info.name)
 }
@@ -167,7 +169,7 @@ pub(super) fn framework_view(state: &State, key: FrameworkKey) -> FrameworkView 
             (false, Some(_)) => FrameworkState::Connected,
             (false, None) => FrameworkState::Disconnected,
         },
-        share: dominant_share(&used, &state.totals().total),
+        share: share_of(state, &used),
         used: used.beyond(&overhead),
         overhead,
         offered,

@@ -5,14 +5,18 @@ mod describe;
 mod details;
 mod explain;
 mod figures;
+mod headline;
 mod images;
 mod listings;
 mod lookup;
 mod obstacles;
+mod remedies;
+mod resize;
 mod restrictions;
 mod revocation;
 mod roles;
 mod secrets;
+mod space;
 mod volumes;
 mod watch;
 

@@ -2,6 +2,7 @@
 
 use allot_model::{ResourceName, Resources, RoleName, Time};
 
+use super::space::{Space, When};
 use crate::fit::{self, Misfit, Quota, QuotaBound, VolumeMisfit};
 use crate::state::{Agent, DemandEntry, State, VolumeWait, disk};
 use crate::views::CauseKind;
@@ -44,7 +45,9 @@ impl Ord for Obstacle {
             let is_ruled_out = it.is_permanent && it.kind == CauseKind::Constraint;
             let is_elsewhere = it.kind == CauseKind::Volume && it.index == VOLUME_ELSEWHERE;
             let is_wanted = !is_ruled_out && !is_elsewhere;
-            (is_wanted, !it.is_permanent || it.kind >= CauseKind::Limit, it.kind, it.index)
+            // A closed agent is counted as that only if it would otherwise suit.
+            let is_quota = it.kind >= CauseKind::Limit;
+            (is_wanted, !it.is_permanent, is_quota, it.kind.is_closed(), it.kind, it.index)
         };
         key(self).cmp(&key(other)).then_with(|| other.resource.cmp(&self.resource))
     }
@@ -69,68 +72,111 @@ fn shortfall(shape: &Resources, pool: &Resources) -> Option<(ResourceName, u64)>
     lacking.amounts().iter().next().map(|(name, amount)| (name.clone(), amount))
 }
 
+/// `None` if the agent is open.
+pub(super) fn why_not_open(agent: &Agent) -> Option<CauseKind> {
+    if agent.cordoned {
+        Some(CauseKind::Maintenance)
+    } else if agent.session.is_none() {
+        Some(CauseKind::Disconnected)
+    } else if agent.condition.set_aside.is_some() {
+        Some(CauseKind::SetAside)
+    } else {
+        agent.awaits_claimant.then_some(CauseKind::Earmarked)
+    }
+}
+
+/// An obstacle, and by how much the agent falls short.
+type Finding = (Obstacle, u64);
+
+fn plain(kind: CauseKind, is_permanent: bool, index: usize) -> Finding {
+    (Obstacle { is_permanent, kind, resource: None, index }, 0)
+}
+
+fn too_little(kind: CauseKind, is_permanent: bool, short: Option<(ResourceName, u64)>) -> Finding {
+    let (resource, amount) = short.unzip();
+    (Obstacle { is_permanent, kind, resource, index: 0 }, amount.unwrap_or(0))
+}
+
 impl<'a> Diagnosis<'a> {
-    /// `None` if the demand fits there.
+    pub(super) fn space(&self, agent: &'a Agent) -> Space<'a> {
+        Space { state: self.state, member: self.demand.member, quota: self.quota, agent }
+    }
+
+    /// The obstacle that is hardest to overcome, or `None` if the demand fits there.
     pub(super) fn obstacle_on(&self, agent: &'a Agent) -> Option<(Obstacle, Example<'a>)> {
         let Self { state, demand, quota, .. } = *self;
-        let plain =
-            |kind, is_permanent, index| (Obstacle { is_permanent, kind, resource: None, index }, 0);
-        let wait = demand.volumes.as_ref().and_then(|it| it.availability.wait.as_ref());
-        let is_on_gone_agent = wait.is_some_and(|(_, wait)| *wait == VolumeWait::AgentGone);
-        let volume = |misfit| match misfit {
-            VolumeMisfit::Elsewhere => plain(CauseKind::Volume, true, VOLUME_ELSEWHERE),
-            VolumeMisfit::TooMuch => plain(CauseKind::Volume, true, VOLUME_TOO_MUCH),
-            VolumeMisfit::Waits => plain(CauseKind::Volume, is_on_gone_agent, 0),
+        let misfit = fit::check_fit(state, demand, agent, quota).err();
+        if misfit.is_none() && agent.is_open() {
+            return None;
+        }
+        let not_open = || why_not_open(agent).map(|kind| plain(kind, kind.is_closed(), 0));
+        let above_quota = || {
+            let needs = fit::task_needs(state, demand, agent);
+            let bound = self.space(agent).exceeded_bound(&needs, When::Idle)?;
+            Some(self.quota_obstacle(bound, agent, true))
         };
+        let (obstacle, shortfall) = (self.why_unsuitable(agent))
+            .or_else(not_open)
+            .or_else(above_quota)
+            .or_else(|| misfit.map(|it| self.finding_of(it, agent)))?;
+        Some((obstacle, Example { agent, shortfall }))
+    }
+
+    /// What would keep the demand off the agent even if that were open and empty.
+    fn why_unsuitable(&self, agent: &'a Agent) -> Option<Finding> {
+        let Self { state, demand, .. } = *self;
         // Nothing else about the agent matters if the volume is not there.
-        let misfit = self.volume_misfit(agent);
-        if let Some(misfit) = misfit.filter(|&it| it == VolumeMisfit::Elsewhere || is_on_gone_agent)
-        {
-            let (obstacle, shortfall) = volume(misfit);
-            return Some((obstacle, Example { agent, shortfall }));
-        }
-        let first_violated = demand.constraints.first_violated(&agent.location, 1);
-        if let Some(index) =
-            first_violated.filter(|&it| !demand.spec.constraints[it].counts_tasks())
-        {
-            let (obstacle, shortfall) = plain(CauseKind::Constraint, true, index);
-            return Some((obstacle, Example { agent, shortfall }));
-        }
-        let (obstacle, shortfall) = match fit::check_fit(state, demand, agent, quota) {
-            _ if agent.session.is_none() => plain(CauseKind::Disconnected, true, 0),
-            _ if agent.cordoned => plain(CauseKind::Maintenance, true, 0),
-            _ if agent.awaits_claimant => plain(CauseKind::Earmarked, false, 0),
-            _ if !agent.is_open() => plain(CauseKind::SetAside, true, 0),
-            Ok(_) => return None,
-            Err(Misfit::NoExecutor) => plain(CauseKind::NoExecutor, true, 0),
-            Err(Misfit::BelowOverhead) => plain(CauseKind::Overhead, true, 0),
-            Err(Misfit::Unsupported) => plain(CauseKind::Unsupported, true, 0),
-            Err(Misfit::Unenforced) => plain(CauseKind::Unenforced, true, 0),
-            Err(Misfit::User) => plain(CauseKind::User, true, 0),
-            Err(Misfit::UserTaken) => {
+        let volume = self.volume_misfit(agent).map(|it| self.finding_of(Misfit::Volume(it), agent));
+        let volume = volume.filter(|(it, _)| it.is_permanent && it.index != VOLUME_TOO_MUCH);
+        let constraint = || fit::violated_constraints(demand, agent).next();
+        let misfit = || fit::lasting_misfits(state, demand, agent).next();
+        volume
+            .or_else(|| constraint().map(|index| plain(CauseKind::Constraint, true, index)))
+            .or_else(|| misfit().map(|it| self.finding_of(it, agent)))
+            .or_else(|| self.why_too_small(agent))
+    }
+
+    fn finding_of(&self, misfit: Misfit, agent: &'a Agent) -> Finding {
+        let Self { state, demand, .. } = *self;
+        match misfit {
+            Misfit::NoExecutor => plain(CauseKind::NoExecutor, true, 0),
+            Misfit::BelowOverhead => plain(CauseKind::Overhead, true, 0),
+            Misfit::Unsupported => plain(CauseKind::Unsupported, true, 0),
+            Misfit::Unenforced => plain(CauseKind::Unenforced, true, 0),
+            Misfit::User => plain(CauseKind::User, true, 0),
+            Misfit::UserTaken => {
                 let user = fit::user_of(state, demand, agent);
                 let owner = fit::other_owner(state, demand.framework, agent, user);
                 plain(CauseKind::User, owner.is_some(), TAKEN_USER)
             }
-            Err(Misfit::Avoided) if demand.spec.shape.fits_within(&agent.free) => {
+            Misfit::Avoided if demand.spec.shape.fits_within(&agent.free) => {
                 plain(CauseKind::Avoided, false, 0)
             }
-            Err(Misfit::Constraint(index)) => plain(CauseKind::Constraint, false, index),
-            Err(Misfit::Ports(most)) => (
+            Misfit::Constraint(index) => plain(CauseKind::Constraint, false, index),
+            Misfit::Ports(most) => (
                 plain(CauseKind::TooSmall, true, PORT_LIMIT).0,
                 demand.ranking_shape.get(&ResourceName::Ports) - most,
             ),
-            Err(Misfit::Volume(misfit)) => volume(misfit),
-            Err(Misfit::Full) => plain(CauseKind::Full, false, 0),
-            Err(Misfit::Filtered) => plain(CauseKind::Filter, false, 0),
-            Err(Misfit::Quota(index)) => self.quota_obstacle(index),
-            Err(Misfit::TooLittle | Misfit::Avoided) => {
-                let (kind, is_permanent, short) = self.why_too_little(agent);
-                let (resource, amount) = short.unzip();
-                (Obstacle { is_permanent, kind, resource, index: 0 }, amount.unwrap_or(0))
+            Misfit::Volume(VolumeMisfit::Elsewhere) => {
+                plain(CauseKind::Volume, true, VOLUME_ELSEWHERE)
             }
-        };
-        Some((obstacle, Example { agent, shortfall }))
+            Misfit::Volume(VolumeMisfit::TooMuch) => {
+                plain(CauseKind::Volume, true, VOLUME_TOO_MUCH)
+            }
+            Misfit::Volume(VolumeMisfit::Waits) => {
+                use VolumeWait::{AgentGone, ApartFrom, Unknown};
+                let wait = demand.volumes.as_ref().and_then(|it| it.availability.wait.as_ref());
+                let is_permanent = matches!(wait, Some((_, AgentGone | ApartFrom(_) | Unknown)));
+                plain(CauseKind::Volume, is_permanent, 0)
+            }
+            Misfit::Full => plain(CauseKind::Full, false, 0),
+            Misfit::Filtered => plain(CauseKind::Filter, false, 0),
+            Misfit::Quota(index) => self.quota_obstacle(index, agent, false),
+            Misfit::TooLittle | Misfit::Avoided => {
+                let (kind, short) = self.why_too_little(agent);
+                too_little(kind, false, short)
+            }
+        }
     }
 
     pub(super) fn volume_misfit(&self, agent: &Agent) -> Option<VolumeMisfit> {
@@ -139,63 +185,74 @@ impl<'a> Diagnosis<'a> {
         fit::check_volumes(self.state, &needs.owner, member, &needs.availability, agent).err()
     }
 
-    pub(super) fn quota_obstacle(&self, index: usize) -> (Obstacle, u64) {
+    pub(super) fn quota_obstacle(
+        &self,
+        index: usize,
+        agent: &'a Agent,
+        is_permanent: bool,
+    ) -> Finding {
         let Self { state, demand, quota, .. } = *self;
         let bound = &quota.0[index];
         let kind =
             if bound.account == state.root() { CauseKind::Guarantee } else { CauseKind::Limit };
-        let shape = if demand.open { demand.spec.shape.amounts() } else { &demand.ranking_shape };
-        let shortfall = shape.get(&bound.resource).saturating_sub(bound.headroom);
-        let is_permanent = shape.get(&bound.resource) > bound.most;
+        let needs = fit::task_needs(state, demand, agent);
+        let shortfall = self.space(agent).excess(bound, &needs, When::Now);
         (Obstacle { is_permanent, kind, resource: Some(bound.resource.clone()), index }, shortfall)
     }
 
-    /// Starts from the whole agent and takes away one thing at a time, until the task no longer fits.
-    fn why_too_little(&self, agent: &Agent) -> (CauseKind, bool, Option<(ResourceName, u64)>) {
+    /// What one task takes on the agent, without its executor overhead.
+    fn without_overhead(&self, agent: &Agent) -> Resources {
+        let Self { state, demand, .. } = *self;
+        let needs = fit::task_needs(state, demand, agent).resources;
+        needs.without(&fit::overhead_of(state, demand, agent).into())
+    }
+
+    /// Starts from the whole agent and takes away one thing at a time, until the task no longer
+    /// fits. `why_too_little` goes on with the things that end by themselves.
+    fn why_too_small(&self, agent: &'a Agent) -> Option<Finding> {
+        let shape = &fit::task_needs(self.state, self.demand, agent).resources;
+        let whole = &agent.info.resources;
+        let (kind, short) = if shape.fits_within(whole) {
+            match shortfall(shape, &whole.without(&disk(agent.volume_disk()))) {
+                Some(short) => (CauseKind::Volume, short),
+                None => {
+                    (CauseKind::Reserved, shortfall(shape, &self.space(agent).pool(When::Idle))?)
+                }
+            }
+        } else {
+            match shortfall(&self.without_overhead(agent), whole) {
+                Some(short) => (CauseKind::TooSmall, short),
+                None => (CauseKind::Overhead, shortfall(shape, whole)?),
+            }
+        };
+        Some(too_little(kind, true, Some(short)))
+    }
+
+    fn why_too_little(&self, agent: &'a Agent) -> (CauseKind, Option<(ResourceName, u64)>) {
         let Self { state, demand, .. } = *self;
         let shape = &fit::task_needs(state, demand, agent).resources;
-        let mut bare = demand.spec.shape.clone();
-        bare += &state.defaults_on(&demand.defaults, agent).into();
-        bare += &disk(demand.new_volume_disk());
-        let has_overhead = !state.added_overhead(agent).is_empty()
-            && !demand.spec.in_executors
-            && !state.overcommits(demand.framework);
-        if let short @ Some(_) = shortfall(shape, &agent.info.resources) {
-            let is_overhead = has_overhead && bare.fits_within(&agent.info.resources);
-            let kind = if is_overhead { CauseKind::Overhead } else { CauseKind::TooSmall };
-            return (kind, true, short);
-        }
-        let beside_volumes = agent.info.resources.without(&disk(agent.volume_disk()));
-        if let short @ Some(_) = shortfall(shape, &beside_volumes) {
-            return (CauseKind::Volume, true, short);
-        }
-        if let short @ Some(_) = shortfall(shape, &fit::capacity_for(state, demand.member, agent)) {
-            return (CauseKind::Reserved, true, short);
-        }
-        let mut unused = agent.free.clone();
-        state.offers_on(agent).for_each(|(_, offer)| unused += &offer.resources);
+        let mut unused = self.space(agent).unused();
         agent.claimed.iter().for_each(|earmark| unused += &earmark.gathered.resources);
         if let short @ Some(_) = shortfall(&shape.named(), &unused) {
-            return (CauseKind::Taken, false, short);
+            return (CauseKind::Taken, short);
         }
         if let short @ Some(_) = shortfall(shape, &unused) {
             let policy = state.settings().overhead_policy;
             unused += &policy.added(&agent.overhead).into();
-            let is_overhead = !demand.open && bare.fits_within(&unused);
-            return (if is_overhead { CauseKind::Overhead } else { CauseKind::Busy }, false, short);
+            let is_overhead = !demand.open && self.without_overhead(agent).fits_within(&unused);
+            return (if is_overhead { CauseKind::Overhead } else { CauseKind::Busy }, short);
         }
-        let mut pool =
-            fit::usable_on(state, demand.member, agent, Some(&|_| true)).pool.into_owned();
+        let mut pool = self.space(agent).pool(When::Now).into_owned();
         if shape.fits_within(&pool) {
-            return (CauseKind::Offered, false, None);
+            return (CauseKind::Offered, None);
         }
         agent.claimed.iter().for_each(|earmark| pool += &earmark.gathered.resources);
         match shortfall(shape, &pool) {
             None if agent.claimed.as_ref().is_some_and(|it| it.member == demand.member) => {
-                (CauseKind::Busy, false, shortfall(shape, &agent.free))
+                (CauseKind::Busy, shortfall(shape, &agent.free))
             }
-            None => (CauseKind::Earmarked, false, None),
-            short => (CauseKind::Reserved, false, short),
+            None => (CauseKind::Earmarked, None),
+            short => (CauseKind::Reserved, short),
         }
     }
 

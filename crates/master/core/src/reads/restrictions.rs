@@ -7,7 +7,7 @@ use allot_model::agent::AgentInfo;
 use allot_model::{Constraint, Rule};
 
 use crate::state::user_on;
-use crate::views::{Cause, CauseKind, RoomQuery};
+use crate::views::{Cause, CauseKind, Remedy, RoomQuery};
 
 const ADD_USER: &str = "choose another user, or add this one to an agent's --task-users";
 const CHANGE_CONSTRAINT: &str = "change the constraint, or add an agent that meets it";
@@ -76,6 +76,11 @@ impl<'a> Restrictions<'a> {
         admitted
     }
 
+    /// Whether one more task may run on the agent.
+    pub fn allow(&self, agent: &'a AgentInfo) -> bool {
+        self.tightest(agent).is_none_or(|(most, _)| most != 0)
+    }
+
     /// The restriction that allows the fewest tasks on the agent, and how many that is.
     fn tightest(&self, agent: &'a AgentInfo) -> Option<(u64, Restriction)> {
         let RoomQuery { constraints, requires, needs, user, principal, .. } = self.query;
@@ -140,7 +145,8 @@ impl<'a> Restrictions<'a> {
                 Restriction::Unsupported => {
                     let (detail, remedy) = unsupported(self.query.needs, agent);
                     let kind = CauseKind::Unsupported;
-                    return Cause { kind, agents, shortfall: None, detail, remedy };
+                    let remedies = Remedy::advice(remedy);
+                    return Cause { kind, agents, shortfall: None, detail, remedies };
                 }
                 Restriction::Unenforced => (
                     CauseKind::Unenforced,
@@ -148,7 +154,7 @@ impl<'a> Restrictions<'a> {
                     "run an agent with cgroups, or do not require them",
                 ),
             };
-            Cause { kind, agents, shortfall: None, detail, remedy: remedy.into() }
+            Cause { kind, agents, shortfall: None, detail, remedies: Remedy::advice(remedy) }
         };
         self.hits.iter().map(describe).collect()
     }
@@ -165,6 +171,12 @@ impl<'a> Restrictions<'a> {
                 (CauseKind::Constraint, detail, CHANGE_CONSTRAINT)
             }
         };
-        Some(Cause { kind, agents: self.agents, shortfall: None, detail, remedy: remedy.into() })
+        Some(Cause {
+            kind,
+            agents: self.agents,
+            shortfall: None,
+            detail,
+            remedies: Remedy::advice(remedy),
+        })
     }
 }

@@ -1,12 +1,31 @@
 //! Explains when revocation will help a waiting demand, or why it will not.
 
+use allot_model::display::{brief, counted};
 use allot_model::{RevocationMode, Time};
 
 use crate::revocation::{self, Blocker, NoPlan, Plan, Protection};
 use crate::state::{DemandEntry, State};
-use allot_model::display::{brief, counted};
+use crate::views::{CauseKind, Explanation};
 
-pub(super) fn explain_revocation(state: &State, demand: &DemandEntry, now: Time) -> String {
+const AT_LIMIT: &str = "revocation cannot help: a limit on its role holds it back";
+
+pub(super) fn explain_revocation(
+    state: &State,
+    demand: &DemandEntry,
+    why: &Explanation,
+    now: Time,
+) -> String {
+    let cause = why.causes.first().map(|it| it.kind);
+    let is_at_limit = cause == Some(CauseKind::Limit);
+    if why.suitable_agents == 0 {
+        let words = match cause {
+            Some(CauseKind::Limit) => AT_LIMIT,
+            Some(CauseKind::Guarantee) => "revocation cannot help: guarantees leave too little",
+            Some(kind) if kind.is_closed() => "nothing is revoked on an agent that takes no tasks",
+            _ => "revocation cannot help: it fits no agent",
+        };
+        return words.into();
+    }
     let claims = demand.claims.iter().filter_map(|&id| state.claims().get(id));
     let mut agents = claims.flat_map(|claim| &claim.parts);
     if let Some((&agent, it)) = agents.find_map(|it| state.revocations().by_agent.get_key_value(it))
@@ -53,11 +72,47 @@ pub(super) fn explain_revocation(state: &State, demand: &DemandEntry, now: Time)
                 victims[0].reason
             )
         }
-        Err(no_plan) => explain_no_plan(state, &no_plan, at, now),
+        Err(no_plan) => match look_ahead(state, demand, no_plan, at) {
+            Err(no_plan) if is_at_limit && !will_help_later(state, demand, &no_plan) => {
+                AT_LIMIT.into()
+            }
+            Err(no_plan) => explain_no_plan(state, &no_plan, now),
+            Ok(matures_at) => young_work(matures_at, now),
+        },
     }
 }
 
-fn explain_no_plan(state: &State, no_plan: &NoPlan, at: Time, now: Time) -> String {
+/// The search notes every task that is too young, even one whose end would be of no use. So this
+/// searches again as if those were older. It returns when there will be a plan, or why not even
+/// then.
+fn look_ahead(
+    state: &State,
+    demand: &DemandEntry,
+    no_plan: NoPlan,
+    at: Time,
+) -> Result<Time, NoPlan> {
+    let is_young = matches!(no_plan.blocker, Blocker::Protected(Protection::Young(_)));
+    let Some(first) = no_plan.matures_at.filter(|_| is_young) else { return Err(no_plan) };
+    let min_runtime = state.settings().min_runtime;
+    let Plan { victims, .. } = revocation::plan(state, demand, at + min_runtime)?;
+    if revocation::plan(state, demand, first).is_ok() {
+        return Ok(first);
+    }
+    let launches = victims.iter().map(|it| state.task(&it.task).record.launched_at);
+    Ok(launches.map(|it| it + min_runtime).fold(first, Time::max))
+}
+
+fn will_help_later(state: &State, demand: &DemandEntry, no_plan: &NoPlan) -> bool {
+    matches!(no_plan.blocker, Blocker::AlreadyFreeing | Blocker::IdleExecutorIsNext)
+        || no_plan.overrides_at.is_some_and(|at| revocation::plan(state, demand, at).is_ok())
+}
+
+fn young_work(matures_at: Time, now: Time) -> String {
+    let wait = brief(matures_at.since(now));
+    format!("revocation may help in {wait}, when work in its way has had its minimum runtime")
+}
+
+fn explain_no_plan(state: &State, no_plan: &NoPlan, now: Time) -> String {
     let why = match no_plan.blocker {
         Blocker::AlreadyFreeing => {
             return "nothing needs to be revoked: enough tasks are already being killed".into();
@@ -67,12 +122,7 @@ fn explain_no_plan(state: &State, no_plan: &NoPlan, at: Time, now: Time) -> Stri
                     way on its agent"
                 .into();
         }
-        Blocker::Protected(Protection::Young(_)) => {
-            let wait = brief(no_plan.matures_at.unwrap_or(at).since(now));
-            return format!(
-                "revocation may help in {wait}, when work in its way has had its minimum runtime"
-            );
-        }
+        Blocker::Protected(Protection::Young(at)) => return young_work(at, now),
         Blocker::Protected(Protection::LongRunning(_)) => {
             let limit = humantime::format_duration(state.settings().max_lost_work);
             let why = format!("the work in its way has run longer than --max-lost-work ({limit})");

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use allot_model::RoleName;
 use allot_model::records::ReservationRecord;
+use allot_model::{Quantities, RoleName};
 
 use super::Cluster;
 use super::listings::{after, page};
-use crate::share::dominant_share;
-use crate::state::{Agent, State};
+use crate::share::share_of;
+use crate::state::{Account, Agent, State};
 use crate::table::AccountKey;
 use crate::views::{Page, PageRequest, ReservationView, RoleView};
 
@@ -54,9 +54,11 @@ fn role_view(state: &State, key: AccountKey, busy: &mut BusyWeights) -> RoleView
         used: account.used.beyond(&account.overhead),
         overhead: account.overhead.clone(),
         charged: account.charged(),
+        owed: owed(account),
+        has_own_work: account.group.is_some_and(|group| is_busy(state.account(group))),
         offered: account.offered(),
         earmarked: account.earmarked.clone(),
-        share: dominant_share(&account.used, &state.totals().total),
+        share: share_of(state, &account.used),
         fair_share: fair_share(state, key, busy),
         frameworks: account.group.map_or(0, |group| state.account(group).children.len() as u64),
         reservations: dynamic.chain(fixed).take(RESERVATIONS_SHOWN).collect(),
@@ -64,12 +66,23 @@ fn role_view(state: &State, key: AccountKey, busy: &mut BusyWeights) -> RoleView
     }
 }
 
+fn is_busy(account: &Account) -> bool {
+    !account.used.is_empty() || !account.waiting_for.is_empty()
+}
+
+fn owed(account: &Account) -> Quantities {
+    let wanted = account.settings.guarantee.least(&account.waiting_for.map(|_, _| u64::MAX));
+    let owed = wanted.beyond(&account.charged());
+    // A task lies within a guarantee only if it does so in every resource that the guarantee names.
+    if wanted.iter().all(|(name, _)| owed.get(name) != 0) { owed } else { Quantities::default() }
+}
+
 /// The account's weighted part of its parent's, among itself and the siblings that are busy.
 pub(super) fn fair_share(state: &State, key: AccountKey, busy: &mut BusyWeights) -> f64 {
     let Some(parent) = state.account(key).parent else { return 1.0 };
     let busy_weight = |&key: &AccountKey| {
         let account = state.account(key);
-        if account.used.is_empty() && account.waiting_for.is_empty() { 0 } else { account.weight() }
+        if is_busy(account) { account.weight() } else { 0 }
     };
     let siblings = &state.account(parent).children;
     let all = *busy.entry(parent).or_insert_with(|| siblings.iter().map(busy_weight).sum());

@@ -4,23 +4,13 @@ use std::collections::BTreeSet;
 
 use allot_model::records::{RevocationRecord, Victim};
 use allot_model::scheduler::Event;
-use allot_model::{
-    FrameworkName, Reason, RevocationId, RevocationMode, RevocationNotice, TaskId, Time,
-};
+use allot_model::{Reason, RevocationId, RevocationMode, RevocationNotice, TaskId, Time};
 
 use super::lost_work::loses_too_much;
 use super::victims::{Plan, VictimSearch};
-use crate::state::{Revocation, State, Timer};
+use crate::state::{Revocation, State, Timer, owner_name};
 use crate::table::{AgentKey, DemandId, FrameworkKey};
 use crate::views::ClusterEvent;
-
-fn for_what(reason: Reason, claimant: &FrameworkName) -> String {
-    match reason {
-        Reason::Guarantee => format!("for the guarantee of {claimant}'s role"),
-        Reason::Priority => format!("for {claimant}'s higher priority"),
-        _ => format!("for {claimant}'s fair share"),
-    }
-}
 
 /// Claims the plan's agent for the demand, and gives notice to the victims' frameworks.
 pub(super) fn begin(state: &mut State, demand: DemandId, plan: Plan) {
@@ -53,8 +43,8 @@ fn send_notice(
     notice.reason = own.map(|victim| victim.reason).next();
     notice.message = notice
         .reason
-        .zip(state.claimant_name(record))
-        .map(|(it, name)| for_what(it, &name))
+        .zip(state.claimant_of(record))
+        .map(|(reason, claimant)| claimant.for_what(reason))
         .unwrap_or_default();
     if notice.reason == Some(Reason::FairShare) {
         let others = state.agent(agent).live_tasks().filter(|id| {
@@ -165,7 +155,8 @@ pub(crate) fn end_notice(state: &mut State, agent: AgentKey) {
     let Some(victims) = confirmed.filter(|_| state.revocations().mode == RevocationMode::On) else {
         return state.abandon_revocation(agent, "it is no longer justified");
     };
-    let claimant = state.framework(demand.framework).record.info.name.clone();
+    let framework = state.framework(demand.framework).record.info.name.clone();
+    let claimant = state.claimant(demand.framework, &demand.spec.key);
     state.set_start_by(claim, exit_deadline(state, row.live_tasks()));
     set_victims(state, agent, &victims, true);
     let most_grace = state.settings().max_revoke_grace;
@@ -174,8 +165,8 @@ pub(crate) fn end_notice(state: &mut State, agent: AgentKey) {
         if state.task(task).grace() > most_grace {
             state.set_kill_grace(task, most_grace);
         }
-        let why = format!("revoked {}", for_what(*reason, &claimant));
-        state.revoke_task(task, *reason, Some(&claimant), &why);
+        let why = format!("revoked {}", claimant.for_what(*reason));
+        state.revoke_task(task, *reason, Some(&framework), &why);
     }
 }
 
@@ -220,18 +211,22 @@ pub(super) fn log_victims(
     what: &str,
     verb: &str,
 ) {
-    let claimant = state.framework(state.demand(demand).framework).record.info.name.clone();
+    let demand = state.demand(demand);
+    let framework = state.framework(demand.framework).record.info.name.clone();
+    let claimant = state.claimant(demand.framework, &demand.spec.key);
     for Victim { task: id, reason, .. } in victims {
         let task = &state.task(id).record;
-        let why = for_what(*reason, &claimant);
+        let why = claimant.for_what(*reason);
         let message = format!(
             "{} {verb} {id} ({}) on {} {why}",
-            task.framework_name, task.resources, task.hostname
+            owner_name(task),
+            task.resources,
+            task.hostname
         );
         let event = ClusterEvent::new("revocation", what, message).about(task);
         state.log(ClusterEvent {
             reason: Some(*reason),
-            claimant: Some(claimant.clone()),
+            claimant: Some(framework.clone()),
             ..event
         });
     }

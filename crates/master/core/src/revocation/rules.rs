@@ -65,7 +65,7 @@ impl<'a> Rules<'a> {
             demand,
             loss_limit: LossLimit::new(state, demand, outlook.will_gain(demand.member)),
             outlook,
-            basis: RankBasis::of(&state.totals().total, state.protections().progress_floor),
+            basis: RankBasis::of(&state.totals().in_service(), state.protections().progress_floor),
             lacking: Quantities::default(),
         }
     }

@@ -10,7 +10,7 @@ use allot_model::{Quantities, Reason, TaskId, TaskKind, TaskSpec, Time};
 use super::lost_work::loses_too_much;
 use super::rules::{OwnerRanks, Protection, Rules, Work};
 use crate::fit::{self, Quota};
-use crate::share::{AccountSums, Rank, dominant_share};
+use crate::share::{AccountSums, Rank, share_of};
 use crate::state::{Agent, ClaimKind, DemandEntry, Revocation, State};
 use crate::table::{AccountKey, AgentKey, Column, RowKey};
 
@@ -192,9 +192,8 @@ impl<'a> VictimSearch<'a> {
                 }
             }
         }
-        let share = |member: AccountKey| {
-            (dominant_share(&state.account(member).used, &state.totals().total) * 1e12) as u64
-        };
+        let share =
+            |member: AccountKey| (share_of(state, &state.account(member).used) * 1e12) as u64;
         members.sort_by_cached_key(|&(member, _)| Reverse(share(member)));
         let candidates: BTreeSet<_> = members.iter().map(|&(member, _)| member).collect();
         let mut seen = Column::<bool>::default();
@@ -476,9 +475,7 @@ impl<'a> VictimSearch<'a> {
     }
 
     fn cost(&self, agent: AgentKey, set: &[&Unit]) -> Cost {
-        let size = |unit: &&Unit| {
-            (dominant_share(&unit.amounts, &self.state.totals().total) * 1e12) as u64
-        };
+        let size = |unit: &&Unit| (share_of(self.state, &unit.amounts) * 1e12) as u64;
         Cost {
             last_resorts: set.iter().filter(|unit| unit.is_last_resort).count(),
             is_to_be_drained: self.state.drain_of(agent).is_some(),

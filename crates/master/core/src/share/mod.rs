@@ -3,7 +3,8 @@
 //!
 //! An account's *share* of a resource is what it holds, divided by the cluster's total and by its
 //! weight. Its rank is normally its *dominant share*, the largest of those shares. That is dominant
-//! resource fairness (DRF).
+//! resource fairness (DRF). The total leaves out what is free on closed agents, which nobody can
+//! be given (`Totals::in_service`).
 //!
 //! The *progress floor* is the one exception. If a task mainly needs a resource of which the
 //! account holds less than an equal split, then for that task the account ranks by its share of
@@ -16,7 +17,7 @@ mod outlook;
 use allot_model::{Quantities, ResourceName};
 
 pub(crate) use self::outlook::{AccountSums, Outlook, is_guaranteed};
-use crate::state::{Account, DominantSet};
+use crate::state::{Account, DominantSet, State};
 
 /// A share divided by a weight, in units of 2^-64. Equal fractions give equal ranks.
 pub(crate) type Rank = u64;
@@ -59,7 +60,12 @@ pub(crate) fn each_dominant(mut dominants: DominantSet) -> impl Iterator<Item = 
     })
 }
 
-/// The largest fraction of any one resource, without a weight. It is for display.
+/// The dominant share of the resources that are in service.
+pub(crate) fn share_of(state: &State, amounts: &Quantities) -> f64 {
+    dominant_share(amounts, &state.totals().in_service())
+}
+
+/// The largest fraction of any one resource, without a weight.
 pub(crate) fn dominant_share(amounts: &Quantities, total: &Quantities) -> f64 {
     let shares = amounts.iter().map(|(name, amount)| fraction(amount, total.get(name)));
     shares.max().unwrap_or(0) as f64 / 2f64.powi(64)

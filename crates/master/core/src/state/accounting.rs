@@ -5,6 +5,8 @@
 //! task. To *count* an agent is to add its resources to the cluster's totals, and book its tasks.
 //! Every agent is counted except while it is unreachable, or is being counted afresh.
 
+use std::borrow::Cow;
+
 use allot_model::records::TaskRecord;
 use allot_model::{OverheadPolicy, Quantities, Resources, TaskId, TaskKind, Time};
 
@@ -25,6 +27,26 @@ pub(crate) struct Totals {
     pub free: Quantities,
     /// What is free, on an open agent, and not reserved. Only this can go to meet a guarantee.
     pub spare: Quantities,
+    pub closed: Closed,
+}
+
+/// What is free on closed agents, and so of no use to anyone. It is a part of `free`.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Closed {
+    pub all: Quantities,
+    pub unreserved: Quantities,
+}
+
+impl Totals {
+    /// What tasks hold or can be given. Shares are fractions of this. What still runs on a closed
+    /// agent is included, so that no share is above one.
+    pub fn in_service(&self) -> Cow<'_, Quantities> {
+        if self.closed.all.is_empty() {
+            Cow::Borrowed(&self.total)
+        } else {
+            Cow::Owned(self.total.beyond(&self.closed.all))
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -192,6 +214,27 @@ impl State {
         });
         self.record(StateChange::Account(member));
         self.agent_changed(agent);
+    }
+
+    /// Brings the sums of what is free on closed agents up to date with this agent. Call it after
+    /// `count_idle_reservations`.
+    #[inline]
+    pub(super) fn count_closed(&mut self, agent: AgentKey) {
+        let row = &mut self.agents.rows[agent];
+        if !row.is_closed() && row.closed.all.is_empty() {
+            return;
+        }
+        let all = if row.is_closed() { row.free.amounts().clone() } else { Quantities::default() };
+        let unreserved = row.reserved.iter().fold(all.clone(), |rest, it| rest.beyond(&it.idle));
+        let old = std::mem::replace(&mut row.closed, Closed { all, unreserved });
+        let totals = &mut self.totals.closed;
+        totals.all -= &old.all;
+        totals.all += &row.closed.all;
+        totals.unreserved -= &old.unreserved;
+        totals.unreserved += &row.closed.unreserved;
+        if !old.unreserved.fits_within(&row.closed.unreserved) {
+            self.quota_freed(self.accounts.root);
+        }
     }
 
     /// Sets resources aside for a task.

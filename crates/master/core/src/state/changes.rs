@@ -102,6 +102,7 @@ impl State {
     /// The agent has changed, but nothing fits there that did not fit before.
     pub(super) fn agent_changed(&mut self, agent: AgentKey) {
         self.count_idle_reservations(agent);
+        self.count_closed(agent);
         self.agents.note_change(agent);
         self.changes.cluster_changed = true;
         self.record(StateChange::Agent(agent));

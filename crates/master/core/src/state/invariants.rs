@@ -77,12 +77,11 @@ impl State {
                     sums.entry(account).or_default()[part] += slice.amounts();
                 }
             }
-            let mut spare =
-                if agent.is_open() { left.amounts().clone() } else { Quantities::default() };
+            let mut unreserved = left.amounts().clone();
             for (reserved, idle) in
                 agent.reserved.iter().zip(self.idle_reservations(agent, |_| false))
             {
-                spare = spare.beyond(&idle);
+                unreserved = unreserved.beyond(&idle);
                 for account in self.accounts.chain(reserved.role) {
                     sums.entry(account).or_default()[IDLE_RESERVED] += &idle;
                 }
@@ -135,7 +134,12 @@ impl State {
             totals.offered += &own[OFFERED];
             totals.earmarked += &own[EARMARKED];
             totals.free += left.amounts();
-            totals.spare += &spare;
+            if agent.is_open() {
+                totals.spare += &unreserved;
+            } else if agent.is_closed() {
+                totals.closed.all += left.amounts();
+                totals.closed.unreserved += &unreserved;
+            }
         }
         ensure!(totals == self.totals, "the totals are {:?}, and sum to {totals:?}", self.totals);
         Ok(sums)

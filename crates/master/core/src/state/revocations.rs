@@ -6,9 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use allot_model::records::{Record, RecordKey, RevocationRecord, Victim};
+use allot_model::records::{Record, RecordKey, RevocationRecord, TaskRecord, Victim};
 use allot_model::scheduler::Event;
-use allot_model::{FrameworkName, RevocationId, RevocationMode, RevocationNotice};
+use allot_model::{
+    DemandKey, FrameworkName, Reason, RevocationId, RevocationMode, RevocationNotice, RoleName,
+};
 
 use super::State;
 use super::changes::WaitChange;
@@ -28,6 +30,43 @@ pub(crate) struct Revocation {
     pub demand: Option<DemandId>,
     /// The count of changes at which its record is durable.
     pub durable_at: u64,
+}
+
+/// Who a claim is for, in the words that people know it by. Every listing shows these names too.
+pub(crate) struct Claimant {
+    /// `job NAME`, or else the framework's name.
+    pub name: String,
+    /// `None` while its demand is not declared.
+    role: Option<RoleName>,
+}
+
+impl Claimant {
+    fn in_role(&self) -> String {
+        self.role.as_ref().map(|role| format!(" in role {role}")).unwrap_or_default()
+    }
+
+    fn with_role(&self) -> String {
+        format!("{}{}", self.name, self.in_role())
+    }
+
+    /// The words that follow "revoked".
+    pub fn for_what(&self, reason: Reason) -> String {
+        let name = &self.name;
+        match (reason, &self.role) {
+            (Reason::Guarantee, Some(role)) => format!("for the guarantee of {name}'s role {role}"),
+            (Reason::Guarantee, None) => format!("for the guarantee of {name}'s role"),
+            (Reason::Priority, _) => format!("for {name}'s higher priority{}", self.in_role()),
+            _ => format!("for {name}'s fair share{}", self.in_role()),
+        }
+    }
+}
+
+/// `job NAME` for a job's task, and otherwise its framework's name.
+pub(crate) fn owner_name(task: &TaskRecord) -> String {
+    match task.job() {
+        name if name == task.framework_name.as_str() => name.into(),
+        job => format!("job {job}"),
+    }
 }
 
 #[derive(Default)]
@@ -189,7 +228,8 @@ impl State {
         };
         let claimant = self.claimant_name(&record);
         let hostname = self.agents.rows[agent].info.hostname.clone();
-        let name = claimant.as_ref().map_or(record.claimant.as_str(), |name| name.as_str());
+        let name = self.claimant_of(&record);
+        let name = name.map_or_else(|| record.claimant.to_string(), |it| it.with_role());
         let message = format!("revocation {} on {hostname} for {name} {how}", record.id);
         let event = ClusterEvent::new("revocation", what, message);
         self.log(ClusterEvent { claimant, hostname: Some(hostname), ..event });
@@ -203,7 +243,22 @@ impl State {
         live.filter_map(|task| task.framework).collect()
     }
 
-    pub fn claimant_name(&self, record: &RevocationRecord) -> Option<FrameworkName> {
+    /// The framework's demand with this key, which need not be declared any more.
+    pub fn claimant(&self, framework: FrameworkKey, key: &DemandKey) -> Claimant {
+        let row = &self.frameworks.rows[framework];
+        let name = &row.record.info.name;
+        let demand = row.demands.get(key).and_then(|&it| self.demands.rows.get(it));
+        Claimant {
+            name: key.job(name).map_or_else(|| name.to_string(), |job| format!("job {job}")),
+            role: demand.map(|it| self.accounts[it.member].role.clone()),
+        }
+    }
+
+    pub fn claimant_of(&self, record: &RevocationRecord) -> Option<Claimant> {
+        Some(self.claimant(*self.frameworks.by_id.get(&record.claimant)?, &record.demand))
+    }
+
+    fn claimant_name(&self, record: &RevocationRecord) -> Option<FrameworkName> {
         let framework = *self.frameworks.by_id.get(&record.claimant)?;
         Some(self.frameworks.rows[framework].record.info.name.clone())
     }

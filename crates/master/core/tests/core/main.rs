@@ -9,6 +9,7 @@ mod layers;
 mod limits;
 mod master;
 mod reference;
+mod remedies;
 mod revocation;
 mod scenario;
 mod script;

@@ -93,6 +93,12 @@ impl Master {
     /// After a tick, each waiting demand has an obstacle on every agent.
     pub fn check_explanations(&self) {
         let agents = self.core.status().agents;
+        for brief in self.core.explain(self.now, "").unwrap().demands {
+            let framework = brief.framework.as_str();
+            let full = self.core.explain_demand(self.now, framework, &brief.demand.key, false);
+            let full = full.unwrap();
+            assert_eq!((brief.blocked, brief.summary), (full.blocked, full.summary));
+        }
         for framework in self.core.list_frameworks(&PageRequest::default()).items {
             for why in self.core.explain(self.now, framework.id.as_str()).unwrap().demands {
                 if why.place_in_line != 0 {
@@ -101,7 +107,7 @@ impl Master {
                         agents,
                         "{why:?}"
                     );
-                    assert!(why.causes.iter().all(|cause| !cause.remedy.is_empty()), "{why:?}");
+                    assert!(why.causes.iter().all(|cause| !cause.remedy().is_empty()), "{why:?}");
                 }
             }
         }

@@ -393,7 +393,10 @@ fn framework(world: &mut World, name: &str, words: &[&str], options: &mut Option
                 task.requires = requires;
                 task.stdin = stdin;
                 task.mounts.clone_from(&mounts);
-                task.labels.extend(label.map(|it| (it.into(), String::new())));
+                task.labels.extend(label.map(|it| {
+                    let (name, value) = it.split_once(':').unwrap_or((it, ""));
+                    (name.into(), value.into())
+                }));
                 task.command.user.clone_from(&user);
                 task.checkpoints = checkpoints;
                 task.grace = grace;

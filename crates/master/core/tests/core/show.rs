@@ -19,7 +19,9 @@ pub fn show(world: &mut World, words: &[&str]) {
             .collect(),
         ["capacity"] => {
             let c = core.status().capacity;
-            vec![format!("used {}, offered {}, free {}", c.used, c.offered, c.free)]
+            let closed =
+                if c.closed.is_empty() { String::new() } else { format!(", closed {}", c.closed) };
+            vec![format!("used {}, offered {}, free {}{closed}", c.used, c.offered, c.free)]
         }
         ["overhead"] => {
             let c = core.status().capacity;
@@ -140,10 +142,25 @@ pub fn show(world: &mut World, words: &[&str]) {
         ["why", framework] => (core.explain(now, framework).unwrap().demands.iter())
             .map(|why| format!("{}: {}", why.demand.key, why.summary))
             .collect(),
+        ["waiting"] => (core.explain(now, "").unwrap().demands.iter())
+            .map(|why| {
+                let who = why.job.as_deref().unwrap_or(why.framework_name.as_str());
+                let how = if why.blocked { "is blocked" } else { "waits" };
+                format!("{who} {how} after {:?}: {}", why.waited, why.summary)
+            })
+            .collect(),
+        ["owed"] => (core.list_roles(all).items.iter())
+            .filter(|role| !role.owed.is_empty())
+            .map(|role| format!("{} is owed {}", role.name, role.owed))
+            .collect(),
+        ["advice", shape] => {
+            let query = RoomQuery { shape: shape.parse().unwrap(), ..Default::default() };
+            vec![core.count_room(&query).unwrap().causes[0].remedy()]
+        }
         ["causes", framework] => (core.explain(now, framework).unwrap().demands.iter())
             .flat_map(|why| &why.causes)
             .map(|cause| {
-                format!("{} {:?}: {}; {}", cause.agents, cause.kind, cause.detail, cause.remedy)
+                format!("{} {:?}: {}; {}", cause.agents, cause.kind, cause.detail, cause.remedy())
             })
             .collect(),
         ["queue"] => {

@@ -54,9 +54,11 @@ pub fn all(snapshot: &Snapshot, counts: &Counts) -> BTreeMap<String, f64> {
     all.insert("master/uptime_secs".into(), counts.uptime.as_secs_f64());
 
     let capacity = &status.capacity;
+    // Readers take the total less what is used to be free, so it leaves out what is closed.
+    let in_service = capacity.in_service();
     for name in [ResourceName::Cpus, ResourceName::Mem, ResourceName::Disk, ResourceName::gpus()] {
-        let [total, used, offered] = [&capacity.total, &capacity.used, &capacity.offered]
-            .map(|it| scalar(&name, it.get(&name)));
+        let [total, used, offered] =
+            [&in_service, &capacity.used, &capacity.offered].map(|it| scalar(&name, it.get(&name)));
         all.extend([
             (format!("master/{name}_total"), total),
             (format!("master/{name}_used"), used),

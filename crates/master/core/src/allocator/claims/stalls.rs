@@ -123,7 +123,7 @@ fn is_blocked_by(
 /// The account's weighted part of a resource, plus what the others leave unused of theirs.
 fn portion(state: &State, account: AccountKey, name: &ResourceName) -> u64 {
     let row = state.account(account);
-    let Some(parent) = row.parent else { return state.totals().total.get(name) };
+    let Some(parent) = row.parent else { return state.totals().in_service().get(name) };
     let whole = portion(state, parent, name);
     // Add one, because ranks are rounded down.
     let split = u128::from(equal_split(state.account(parent), name, whole)) + 1;

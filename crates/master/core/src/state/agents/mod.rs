@@ -23,7 +23,7 @@ use self::credentials::Credentials;
 use self::images::ImageIndex;
 use self::losses::Losses;
 use self::watch_log::AgentLog;
-use super::accounting::Allocation;
+use super::accounting::{Allocation, Closed};
 use super::claims::ClaimPart;
 use super::{OfferFilters, Reserved, VolumeBooking};
 use crate::io::SessionId;
@@ -71,8 +71,10 @@ pub(crate) struct Agent {
     pub rescindable: Quantities,
     /// How many tasks its offers are for.
     pub slots: u64,
-    /// What is free and not reserved, or nothing if the agent is closed.
+    /// What is free and not reserved, or nothing unless the agent is open.
     pub spare: Quantities,
+    /// What is free, or nothing unless the agent is closed.
+    pub closed: Closed,
     /// Its part of a claim. An agent is in at most one claim.
     pub claimed: Option<Box<ClaimPart>>,
     /// A sub-role's reservation comes before its parent's.
@@ -95,12 +97,17 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
+    /// Whether it takes no tasks, because it is not connected, set aside, cordoned or drained. An
+    /// agent that a new leader still awaits is not closed, or every share would jump at a failover.
+    pub fn is_closed(&self) -> bool {
+        (self.session.is_none() && !self.awaited)
+            || self.condition.set_aside.is_some()
+            || self.cordoned
+    }
+
     /// Whether its resources may be offered.
     pub fn is_open(&self) -> bool {
-        self.session.is_some()
-            && self.condition.set_aside.is_none()
-            && !self.cordoned
-            && !self.awaits_claimant
+        self.session.is_some() && !self.is_closed() && !self.awaits_claimant
     }
 
     /// Whether it has anything to offer: free resources, or offers that may be rescinded.
@@ -195,6 +202,7 @@ impl Agents {
             rescindable: Quantities::default(),
             slots: 0,
             spare: Quantities::default(),
+            closed: Closed::default(),
             claimed: None,
             reserved: Vec::new(),
             change: 0,

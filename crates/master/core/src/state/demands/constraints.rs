@@ -74,15 +74,25 @@ impl Constraints {
         self.placed.get(&domain).copied().unwrap_or(0)
     }
 
+    #[inline]
+    fn violates(&self, (attribute, test): &(DomainKey, Test), at: &Location, more: u64) -> bool {
+        match test {
+            Test::Within(domains) => !domains.contains(&at.domain(*attribute)),
+            Test::Outside(domain) => *domain == at.domain(*attribute),
+            Test::AtMost(most) => self.tasks_at(at.domain(*attribute)) + more > *most,
+            Test::Spread => false,
+        }
+    }
+
     /// The index of the first constraint that `more` tasks at this location would violate.
     #[inline]
     pub fn first_violated(&self, location: &Location, more: u64) -> Option<usize> {
-        self.tests.iter().position(|(attribute, test)| match test {
-            Test::Within(domains) => !domains.contains(&location.domain(*attribute)),
-            Test::Outside(domain) => *domain == location.domain(*attribute),
-            Test::AtMost(most) => self.tasks_at(location.domain(*attribute)) + more > *most,
-            Test::Spread => false,
-        })
+        self.tests.iter().position(|test| self.violates(test, location, more))
+    }
+
+    /// The index of each such constraint.
+    pub fn violated(&self, location: &Location, more: u64) -> impl Iterator<Item = usize> {
+        (0..self.tests.len()).filter(move |&at| self.violates(&self.tests[at], location, more))
     }
 
     /// The smallest set of domains, by number of agents, that a constraint confines its tasks to.

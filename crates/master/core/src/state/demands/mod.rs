@@ -76,6 +76,11 @@ impl DemandEntry {
     pub fn unserved(&self) -> u64 {
         self.spec.count.min(SLOTS_ON_OFFER).saturating_sub(self.offered)
     }
+
+    /// When the oldest of its waiting tasks was declared. For open offers, the last launch.
+    pub fn waiting_since(&self) -> Time {
+        self.arrivals.oldest().unwrap_or(self.since)
+    }
 }
 
 #[derive(Default)]

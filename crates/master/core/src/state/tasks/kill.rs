@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allot_model::{FrameworkName, Reason, TaskEvent, TaskId, limits};
 
-use crate::state::State;
+use crate::state::{State, owner_name};
 use crate::table::FrameworkKey;
 use crate::views::ClusterEvent;
 
@@ -76,7 +76,9 @@ impl State {
             let record = &task.record;
             let message = format!(
                 "{} loses {id} ({}) on {}: {why}",
-                record.framework_name, record.resources, record.hostname
+                owner_name(record),
+                record.resources,
+                record.hostname
             );
             let event = ClusterEvent::new("revocation", "signalled", message).about(record);
             self.log(ClusterEvent { reason: Some(reason), claimant: claimant.cloned(), ..event });
