@@ -7,6 +7,7 @@ use prost::Message;
 const API: &[&str] = &[
     "allot/v1/access.proto",
     "allot/v1/agent.proto",
+    "allot/v1/content.proto",
     "allot/v1/executor.proto",
     "allot/v1/history.proto",
     "allot/v1/images.proto",

@@ -11,7 +11,7 @@
 //! | `tasks` | The task table: a pure state machine that decides what happens to each task |
 //! | `runtime` | The supervisor, cgroups, containment, and starting a process |
 //! | `image` | Pulling, unpacking and caching container images |
-//! | `sandbox` | Tasks' files and output |
+//! | `sandbox` | Tasks' files, their cache, and output |
 //! | `host` | The machine's resources, users and processes |
 //! | `formats` | The stored records and the supervisor's protocol, from `proto/allot/agent` |
 //!

@@ -51,6 +51,10 @@ pub struct Config {
     pub history_bytes: u64,
     /// If false, this master keeps no archive, and cannot lead a cluster that has one.
     pub has_archive: bool,
+    /// How many bytes of content one principal may have stored, and at most half of the disk.
+    pub content_quota: u64,
+    /// How long content is kept after its last use, once no task or job needs it.
+    pub keep_content: Duration,
     /// The settings of the core.
     pub settings: Settings,
     /// Other crates' routes to serve on the port.
@@ -77,6 +81,8 @@ impl Config {
             keep_history: Duration::from_secs(90 * 24 * 3600),
             history_bytes: 8 << 30,
             has_archive: true,
+            content_quota: 10 << 30,
+            keep_content: Duration::from_secs(7 * 24 * 3600),
             settings: Settings::default(),
             extensions: Vec::new(),
         }
@@ -114,6 +120,7 @@ impl Config {
             ("agent-timeout", agent_timeout),
             ("lost-after", lost_after),
             ("keep-history", self.keep_history),
+            ("keep-content", self.keep_content),
         ];
         match spans.into_iter().find(|(_, span)| span.is_zero()) {
             Some((name, _)) => Err(Error::ZeroDuration(name)),

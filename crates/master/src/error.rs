@@ -11,6 +11,8 @@ use std::path::PathBuf;
 pub enum Error {
     #[error("cannot open the archive {path}: {why}")]
     Archive { path: PathBuf, why: String },
+    #[error("cannot read the stored content in {path}: {cause}")]
+    Content { path: PathBuf, cause: io::Error },
     #[error(
         "refusing to listen on {0}: there is no authentication, so whoever reaches that address \
          could run commands on every agent; give --credentials from 'allot init', or listen on \

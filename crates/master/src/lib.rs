@@ -22,6 +22,7 @@ mod archive;
 pub mod backup;
 mod body;
 mod config;
+mod content;
 mod credential_files;
 mod engine;
 mod engine_handle;

@@ -14,6 +14,7 @@ use tracing::{info, warn};
 
 use crate::access::{Caller, TokenCache};
 use crate::archive::Keeper;
+use crate::content::ContentStore;
 use crate::credential_files::CredentialFiles;
 use crate::in_process::InProcessConnector;
 use crate::leader_term::LeaderTerm;
@@ -64,10 +65,11 @@ impl Master {
         let credentials = config.credentials.as_deref().map(CredentialFiles::load).transpose()?;
         let tls = config.credentials.as_deref().map(Tls::load).transpose()?;
         let dir = config.data_dir.clone();
-        let (store, entries) = blocking(move || {
-            let store = Store::open(dir, FORMAT)?;
+        let keep_content = config.keep_content;
+        let (store, entries, content) = blocking(move || {
+            let store = Store::open(&dir, FORMAT)?;
             let entries = store.entries()?;
-            Ok((Arc::new(store), entries))
+            Ok((Arc::new(store), entries, ContentStore::open(&dir, keep_content)?))
         })
         .await?;
         let delivery = Delivery::new(&config, credentials.as_ref(), tls.clone())?;
@@ -100,6 +102,7 @@ impl Master {
                 token_cache.clone(),
                 delivery.clone(),
                 archive.clone(),
+                content,
                 None,
             )
             .await?;
@@ -131,10 +134,10 @@ impl Master {
             let settings = config.clone();
             let failures = fail.clone();
             let tokens = token_cache.clone();
-            let observer = archive.clone();
+            let files = (archive.clone(), content.clone());
             let network = Network::new(tls.clone(), config.users(), delivery.keyring.clone());
             let (group, own) = blocking(move || {
-                Group::open(&settings, network, store, &entries, tokens, observer, failures)
+                Group::open(&settings, network, store, &entries, tokens, files, failures)
             })
             .await?;
             let router = MasterRouter::new(
@@ -143,6 +146,7 @@ impl Master {
                 token_cache,
                 delivery,
                 archive,
+                content,
                 Some(group.clone()),
             )
             .await?;

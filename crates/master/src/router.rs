@@ -6,6 +6,7 @@ use std::sync::Arc;
 use allot_model::limits::WIRE_BYTES;
 use allot_proto::v1::access_server::{self, AccessServer};
 use allot_proto::v1::agent_link_server::{self, AgentLinkServer};
+use allot_proto::v1::content_server::{self, ContentServer};
 use allot_proto::v1::history_server::{self, HistoryServer};
 use allot_proto::v1::images_server::{self, ImagesServer};
 use allot_proto::v1::interactive_server::{self, InteractiveServer};
@@ -28,6 +29,7 @@ use tower::ServiceExt;
 
 use crate::access::{AuthLayer, TokenCache};
 use crate::archive::{Archive, History, fetch_tails};
+use crate::content::{ContentKeeper, ContentStore};
 use crate::credential_files::CredentialFiles;
 use crate::engine_handle::EngineHandle;
 use crate::extension::{Extension, Leader};
@@ -36,8 +38,8 @@ use crate::replication::{self, Group, GroupStatus};
 use crate::secrets::Delivery;
 use crate::services::interactive::{self, InteractiveService};
 use crate::services::{
-    AccessService, HistoryService, ImagesService, MastersService, OperatorService, Records,
-    SecretsService, SessionService, VolumesService,
+    AccessService, ContentService, HistoryService, ImagesService, MastersService, OperatorService,
+    Records, SecretsService, SessionService, VolumesService,
 };
 use crate::{Config, Error, layers};
 
@@ -51,6 +53,7 @@ const LEADER_SERVICES: &[&str] = &[
     secrets_server::SERVICE_NAME,
     volumes_server::SERVICE_NAME,
     agent_link_server::SERVICE_NAME,
+    content_server::SERVICE_NAME,
     history_server::SERVICE_NAME,
     images_server::SERVICE_NAME,
     interactive_server::SERVICE_NAME,
@@ -63,6 +66,7 @@ pub(crate) struct MasterRouter {
     pub(crate) config: Arc<Config>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) delivery: Arc<Delivery>,
+    content: Arc<ContentStore>,
     group: Option<Arc<Group>>,
     token_cache: Arc<TokenCache>,
     auth: Arc<AuthLayer>,
@@ -80,6 +84,7 @@ impl MasterRouter {
         token_cache: Arc<TokenCache>,
         delivery: Arc<Delivery>,
         archive: Option<Arc<Archive>>,
+        content: Arc<ContentStore>,
         group: Option<Arc<Group>>,
     ) -> Result<Self, Error> {
         let auth = AuthLayer::new(
@@ -102,7 +107,7 @@ impl MasterRouter {
         if let Some(group) = &group {
             common = common.add_service(replication::service(group.clone()));
         }
-        let metrics = Arc::new(Metrics::new(archive));
+        let metrics = Arc::new(Metrics::new(archive, config.extensions.clone()));
         let masters = MastersService::new(group.clone(), String::new(), Records::Elsewhere, None);
         // No engine is behind this handle, so the metrics page has only what needs no core.
         let nobody = EngineHandle::new(Arc::default()).0;
@@ -124,6 +129,7 @@ impl MasterRouter {
             config,
             metrics,
             delivery,
+            content,
             group,
             token_cache,
             auth,
@@ -164,8 +170,11 @@ impl MasterRouter {
         let heartbeat_interval = settings.heartbeat_interval();
         let sessions = SessionService { engine: engine.clone(), heartbeat_interval };
         let operator = OperatorService::new(engine.clone(), address.clone(), settings.clone());
-        let masters =
-            MastersService::new(self.group.clone(), address.clone(), records, Some(engine.clone()));
+        let store = self.content.clone();
+        let keeper = ContentKeeper::new(&self.config, store, self.group.clone(), engine.clone());
+        let content = ContentServer::new(ContentService::start(engine.clone(), keeper.clone()));
+        let leading = Some((engine.clone(), keeper));
+        let masters = MastersService::new(self.group.clone(), address.clone(), records, leading);
         let access = AccessService::new(engine.clone(), self.token_cache.clone());
         let secrets = SecretsService::new(engine.clone(), self.delivery.clone());
         self.auth.set_engine(engine.clone());
@@ -179,6 +188,7 @@ impl MasterRouter {
             tokio::spawn(fetch_tails(engine.clone(), history));
         }
         let grpc = Routes::new(scheduler)
+            .add_service(content.max_decoding_message_size(ContentService::REQUEST_BYTES))
             .add_service(history.max_decoding_message_size(SMALL_REQUEST))
             .add_service(interactive.max_decoding_message_size(interactive::REQUEST_BYTES))
             .add_service(AgentLinkServer::new(sessions).max_decoding_message_size(WIRE_BYTES))

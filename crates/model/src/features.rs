@@ -20,11 +20,25 @@ pub struct Features {
     pub secrets: bool,
     /// Passing input or a terminal to a task.
     pub stdin: bool,
+    /// Files and directories that the masters store, and that a task names by their hash.
+    pub content: bool,
+    /// Writing a task's output to a file as well.
+    pub output: bool,
+    /// Fetching the answer to a POST, which is how a job's webhook is called.
+    pub post: bool,
 }
 
 impl Features {
     /// Every feature of this release.
-    pub const ALL: Self = Self { images: true, mounts: true, secrets: true, stdin: true };
+    pub const ALL: Self = Self {
+        images: true,
+        mounts: true,
+        secrets: true,
+        stdin: true,
+        content: true,
+        output: true,
+        post: true,
+    };
 
     /// Those of these features that `available` lacks.
     #[inline]
@@ -34,6 +48,9 @@ impl Features {
             mounts: self.mounts && !available.mounts,
             secrets: self.secrets && !available.secrets,
             stdin: self.stdin && !available.stdin,
+            content: self.content && !available.content,
+            output: self.output && !available.output,
+            post: self.post && !available.post,
         }
     }
 
@@ -45,10 +62,18 @@ impl Features {
 
     /// The name of each feature in the set.
     pub fn names(self) -> impl Iterator<Item = &'static str> {
-        let Self { images, mounts, secrets, stdin } = self;
-        [("images", images), ("mounts", mounts), ("secrets", secrets), ("stdin", stdin)]
-            .into_iter()
-            .filter_map(|(name, on)| on.then_some(name))
+        let Self { images, mounts, secrets, stdin, content, output, post } = self;
+        [
+            ("images", images),
+            ("mounts", mounts),
+            ("secrets", secrets),
+            ("stdin", stdin),
+            ("content", content),
+            ("output", output),
+            ("post", post),
+        ]
+        .into_iter()
+        .filter_map(|(name, on)| on.then_some(name))
     }
 }
 
@@ -63,9 +88,12 @@ impl FromStr for Features {
                 "mounts" => set.mounts = true,
                 "secrets" => set.secrets = true,
                 "stdin" => set.stdin = true,
+                "content" => set.content = true,
+                "output" => set.output = true,
+                "post" => set.post = true,
                 "none" | "" => {}
                 _ => {
-                    let why = "use images, mounts, secrets and stdin";
+                    let why = "use images, mounts, secrets, stdin, content, output and post";
                     return Err(Invalid::value("features", text, why));
                 }
             }

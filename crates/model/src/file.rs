@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::Invalid;
+use crate::{ContentId, Invalid};
 
 /// A file for a task's sandbox. It is fetched and written with the rights of the task's user.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +31,15 @@ pub enum Source {
     AgentPath(String),
     /// An `http://` or `https://` address.
     Url(String),
+    /// Content that the task's owner has uploaded to the masters.
+    Stored(ContentId),
+    /// A server's answer to a POST. It must have a status of 2xx.
+    Post {
+        /// An `http://` or `https://` address.
+        url: String,
+        /// The body to send.
+        json: String,
+    },
 }
 
 impl File {
@@ -44,19 +53,31 @@ impl File {
     pub fn content(&self) -> &[u8] {
         match &self.source {
             Source::Content(content) => content,
-            Source::AgentPath(_) | Source::Url(_) => &[],
+            Source::AgentPath(_) | Source::Url(_) | Source::Stored(_) => &[],
+            Source::Post { json, .. } => json.as_bytes(),
         }
+    }
+
+    /// The stored content that it names, if it does.
+    pub fn stored(&self) -> Option<ContentId> {
+        if let Source::Stored(id) = self.source { Some(id) } else { None }
     }
 
     /// The key under which a job file lists it.
     pub(crate) fn key(&self) -> &'static str {
-        if matches!(self.source, Source::Content(_)) { "files" } else { "fetch" }
+        if matches!(self.source, Source::Content(_) | Source::Stored(_)) {
+            "files"
+        } else {
+            "fetch"
+        }
     }
 
     pub(crate) fn texts(&self) -> impl Iterator<Item = &String> {
         let source = match &self.source {
-            Source::Content(_) => None,
-            Source::AgentPath(text) | Source::Url(text) => Some(text),
+            Source::Content(_) | Source::Stored(_) => None,
+            Source::AgentPath(text) | Source::Url(text) | Source::Post { url: text, .. } => {
+                Some(text)
+            }
         };
         [&self.path].into_iter().chain(source).chain(&self.sha256)
     }
@@ -87,12 +108,20 @@ impl File {
             Source::AgentPath(path) if !path.starts_with('/') => {
                 Err(Invalid::value("file source", path, "a path on the agent starts with '/'"))
             }
-            Source::Url(url) if !is_http(url) => Err(Invalid::value(
+            Source::Url(url) | Source::Post { url, .. } if !is_http(url) => Err(Invalid::value(
                 "file source",
                 url,
                 "an address starts with http:// or https://",
             )),
-            Source::Content(_) | Source::AgentPath(_) | Source::Url(_) => Ok(()),
+            Source::Stored(id) => match &self.sha256 {
+                Some(sum) if !sum.eq_ignore_ascii_case(&id.to_string()) => {
+                    Err(Invalid::value("checksum", sum, "the stored content has another"))
+                }
+                _ => Ok(()),
+            },
+            Source::Content(_) | Source::AgentPath(_) | Source::Url(_) | Source::Post { .. } => {
+                Ok(())
+            }
         }
     }
 }

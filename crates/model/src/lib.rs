@@ -10,6 +10,8 @@ pub mod agent;
 mod attributes;
 mod command;
 mod constraint;
+#[doc(hidden)]
+pub mod content;
 mod demand;
 #[doc(hidden)]
 pub mod display;
@@ -27,6 +29,8 @@ mod indices;
 mod invalid;
 pub mod limits;
 mod mount;
+#[doc(hidden)]
+pub mod output_path;
 mod overhead;
 mod ports;
 mod quantities;
@@ -58,6 +62,7 @@ pub use access::{Grant, JoinedAgent, TokenKind, TokenRecord};
 pub use attributes::Attributes;
 pub use command::Command;
 pub use constraint::{Constraint, Rule};
+pub use content::ContentId;
 pub use demand::Demand;
 pub use enforcement::Enforcement;
 pub use error_code::ErrorCode;

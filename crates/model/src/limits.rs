@@ -70,6 +70,16 @@ pub const SECRETS: usize = 1000;
 pub const ALL_SECRETS_BYTES: usize = 4 * 1024 * 1024;
 /// Bytes that travel with one task: the content of its files, or the data for its executor.
 pub const PAYLOAD_BYTES: usize = 256 * 1024;
+/// Bytes in one item of stored content, and in all the stored content of one task.
+pub const CONTENT_BYTES: u64 = 1 << 30;
+/// Bytes in one part of an upload.
+pub const CONTENT_PART_BYTES: usize = 2 * 1024 * 1024;
+/// Items of stored content of one principal.
+pub const CONTENT_ITEMS: usize = 10_000;
+/// Files, directories and links in a directory that is sent.
+pub const CONTENT_ENTRIES: usize = 500_000;
+/// Levels of directories in it.
+pub const CONTENT_DEPTH: usize = 100;
 /// Bytes in one message between a framework and its executor.
 pub const EXECUTOR_MESSAGE_BYTES: usize = 64 * 1024;
 /// Bytes of input in one call.

@@ -41,6 +41,8 @@ pub enum Reason {
     DiskLimit,
     /// The writer of its stdin went away before the end of the input, and the task needed more.
     InputLost,
+    /// Its command succeeded, and not all of its output could be written to its `output` file.
+    OutputFailed,
     /// Its health check failed too often.
     Unhealthy,
     /// One of its files could not be fetched, checked or unpacked.
@@ -89,6 +91,7 @@ words!(Reason {
     AgentRestarted => "agent_restarted",
     TimeLimit => "time_limit",
     InputLost => "input_lost",
+    OutputFailed => "output_failed",
     DiskLimit => "disk_limit",
     Unhealthy => "unhealthy",
     FetchFailed => "fetch_failed",

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::time::Duration;
 
-use crate::units::MIB;
+use crate::units::{MIB, format_size, format_size_rounded};
 use crate::{
-    Command, Enforcement, Features, File, HealthCheck, Image, Invalid, Mount, ResourceName,
-    Resources, SecretRef, Stdin, limits,
+    Command, ContentId, Enforcement, Features, File, HealthCheck, Image, Invalid, Mount,
+    ResourceName, Resources, SecretRef, Stdin, limits, output_path,
 };
 
 /// What a task runs, what it needs and how it is supervised. Many tasks can share one template. A
@@ -48,6 +48,9 @@ pub struct TaskTemplate {
     pub secrets: Vec<SecretRef>,
     /// Where its standard input comes from.
     pub stdin: Stdin,
+    /// An absolute path on the agent, to which its stdout and stderr are also appended. It may have
+    /// placeholders, such as `{index}`.
+    pub output: Option<String>,
 }
 
 /// The value of one of a template's [settings](TaskTemplate::settings).
@@ -100,6 +103,7 @@ impl TaskTemplate {
             mounts: Vec::new(),
             secrets: Vec::new(),
             stdin: Stdin::Null,
+            output: None,
         }
     }
 
@@ -123,6 +127,7 @@ impl TaskTemplate {
             mounts,
             secrets,
             stdin,
+            output,
         } = self;
         let Command { argv, env, cwd, user, program } = command;
         let optional = |text: Option<String>| Public(text.unwrap_or("none".into()));
@@ -153,6 +158,7 @@ impl TaskTemplate {
             ("mounts", mounts("mounts")),
             ("secrets", list(secrets.iter().map(ToString::to_string).collect())),
             ("stdin", Public(stdin.to_string())),
+            ("output", optional(output.clone())),
             ("files", Private(files)),
             ("health", Private(health)),
             ("program", Private(program)),
@@ -162,12 +168,13 @@ impl TaskTemplate {
     }
 
     /// The public settings that differ from their defaults, for the views of one task. The command,
-    /// resources and labels are left out, since views show them in their own way, and so is the
-    /// working directory, which other users have no need to see.
+    /// resources and labels are left out, since views show them in their own way, and so are the
+    /// working directory and the output's path, which other users have no need to see.
     pub fn options(&self) -> BTreeMap<String, String> {
         let mut plain = Self::new(self.resources.clone(), Command::new(&self.command.argv));
         plain.labels.clone_from(&self.labels);
         plain.command.cwd.clone_from(&self.command.cwd);
+        plain.output.clone_from(&self.output);
         let defaults = plain.settings();
         let shown = self.settings().into_iter().filter_map(|setting| match &setting {
             (key, Setting::Public(text)) if !defaults.contains(&setting) => {
@@ -197,6 +204,7 @@ impl TaskTemplate {
             mounts,
             secrets,
             stdin: _,
+            output: _,
         } = self;
         let Command { argv, env, cwd, user: _, program } = command;
         let theirs = &other.command;
@@ -214,7 +222,15 @@ impl TaskTemplate {
             mounts: !self.mounts.is_empty() || has_secret_file,
             secrets: !self.secrets.is_empty() || has_login,
             stdin: self.stdin != Stdin::Null,
+            content: self.content().next().is_some(),
+            output: self.output.is_some(),
+            post: self.files.iter().any(|file| matches!(file.source, crate::Source::Post { .. })),
         }
+    }
+
+    /// The stored content among its files.
+    pub fn content(&self) -> impl Iterator<Item = ContentId> {
+        self.files.iter().filter_map(File::stored)
     }
 
     /// The bytes of text under each key of a job file. Each string counts eight more, for its
@@ -239,6 +255,7 @@ impl TaskTemplate {
             mounts,
             secrets,
             stdin: _,
+            output,
         } = self;
         [
             ("command", bytes(command.texts())),
@@ -246,6 +263,7 @@ impl TaskTemplate {
             ("labels", bytes(labels.keys().chain(labels.values()))),
             ("health", bytes(health.iter().flat_map(|check| check.texts()))),
             ("fetch", bytes(files.iter().flat_map(File::texts))),
+            ("output", bytes(output)),
             ("image", bytes(image.iter().flat_map(|image| image.texts()))),
             ("mounts", bytes(mounts.iter().flat_map(Mount::texts))),
             ("secrets", bytes(secrets.iter().flat_map(|secret| &secret.variable))),
@@ -281,6 +299,7 @@ impl TaskTemplate {
             mounts: _,
             secrets: _,
             stdin: _,
+            output: _,
         } = self;
         !command.env.is_empty() || !files.is_empty()
     }
@@ -303,6 +322,7 @@ impl TaskTemplate {
             mounts: _,
             secrets: _,
             stdin: _,
+            output: _,
         } = self;
         command.env.clear();
         files.clear();
@@ -334,6 +354,7 @@ impl TaskTemplate {
             mounts,
             secrets,
             stdin,
+            output,
         } = self;
         if has_own_process {
             command.validate(image.is_some())?;
@@ -350,10 +371,11 @@ impl TaskTemplate {
             || !files.is_empty()
             || health.is_some()
             || *cpu_cap
+            || output.is_some()
         {
             return Err(Invalid::new(
-                "a task in an executor has no command, files, health check or CPU cap; give them \
-                 to the executor",
+                "a task in an executor has no command, files, output, health check or CPU cap; \
+                 give them to the executor",
             ));
         }
         if *cpu_cap && resources.amounts().cpu_millis() < 10 {
@@ -372,6 +394,14 @@ impl TaskTemplate {
         if let Some(image) = image {
             image.validate().map_err(|why| why.about("image"))?;
         }
+        if let Some(pattern) = output {
+            output_path::validate(pattern).map_err(|why| why.about("output"))?;
+            if matches!(stdin, Stdin::Terminal(_)) {
+                let why = "the output of a task with a terminal cannot also go to a file";
+                return Err(Invalid::new(why).about("output"));
+            }
+        }
+        validate_content(files, resources.amounts().disk_bytes())?;
         validate_mounts(mounts)?;
         Invalid::unless_within("secrets", secrets.len(), limits::TASK_SECRETS)
             .and_then(|()| secrets.iter().try_for_each(SecretRef::validate))
@@ -392,6 +422,29 @@ impl TaskTemplate {
             why.about(largest.map_or("command", |(key, _)| key))
         })
     }
+}
+
+/// What an archive unpacks to is unknown here, so only plain files are held against `disk`.
+fn validate_content(files: &[File], disk: u64) -> Result<(), Invalid> {
+    let bytes = |with_archives: bool| {
+        let counted = files.iter().filter(|file| with_archives || !file.unpack);
+        counted.filter_map(File::stored).map(|id| id.size).fold(0, u64::saturating_add)
+    };
+    if bytes(true) > limits::CONTENT_BYTES {
+        let why = format!(
+            "the files that are sent have {} in all, and the limit is {}; put large data on shared \
+             storage or a web server",
+            format_size_rounded(bytes(true)),
+            format_size(limits::CONTENT_BYTES)
+        );
+        return Err(Invalid::new(why).about("files"));
+    }
+    if disk != 0 && bytes(false) > disk {
+        let [bytes, disk] = [bytes(false), disk].map(format_size_rounded);
+        let why = format!("the files that are sent have {bytes}, above {disk}; ask for more disk");
+        return Err(Invalid::new(why).about("disk"));
+    }
+    Ok(())
 }
 
 fn validate_mounts(mounts: &[Mount]) -> Result<(), Invalid> {

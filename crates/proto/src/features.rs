@@ -16,6 +16,8 @@ impl From<File> for v1::File {
             Source::Content(content) => WireSource::Content(content.to_vec()),
             Source::AgentPath(path) => WireSource::AgentPath(path),
             Source::Url(url) => WireSource::Url(url),
+            Source::Stored(id) => WireSource::Stored(id.into()),
+            Source::Post { url, json } => WireSource::Post(v1::Post { url, json }),
             other => unreachable!("{other:?} has no form on the wire"),
         };
         Self {
@@ -36,6 +38,8 @@ impl TryFrom<v1::File> for File {
             WireSource::Content(content) => Source::Content(content.into()),
             WireSource::AgentPath(path) => Source::AgentPath(path),
             WireSource::Url(url) => Source::Url(url),
+            WireSource::Stored(id) => Source::Stored(id.try_into()?),
+            WireSource::Post(v1::Post { url, json }) => Source::Post { url, json },
         };
         let mut file = Self::new(message.path, source);
         file.sha256 = Some(message.sha256).filter(|sum| !sum.is_empty());

@@ -13,6 +13,7 @@ mod codec;
 pub mod connections;
 mod constraint;
 mod container;
+mod content;
 mod credentials;
 mod dial;
 pub mod discovery;

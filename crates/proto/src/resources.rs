@@ -140,20 +140,33 @@ fn port_range(range: &v1::PortRange) -> Result<RangeInclusive<u16>, Invalid> {
 }
 
 impl From<v1::Features> for Features {
-    fn from(v1::Features { images, mounts, secrets, stdin }: v1::Features) -> Self {
+    fn from(
+        v1::Features { images, mounts, secrets, stdin, content, output, post }: v1::Features,
+    ) -> Self {
         let mut set = Self::default();
         set.images = images;
         set.mounts = mounts;
         set.secrets = secrets;
         set.stdin = stdin;
+        set.content = content;
+        set.output = output;
+        set.post = post;
         set
     }
 }
 
 /// An empty set is left out of its message.
 pub fn write_features(set: Features) -> Option<v1::Features> {
-    let Features { images, mounts, secrets, stdin, .. } = set;
-    (!set.is_empty()).then_some(v1::Features { images, mounts, secrets, stdin })
+    let Features { images, mounts, secrets, stdin, content, output, post, .. } = set;
+    (!set.is_empty()).then_some(v1::Features {
+        images,
+        mounts,
+        secrets,
+        stdin,
+        content,
+        output,
+        post,
+    })
 }
 
 impl From<Enforcement> for v1::Enforcement {

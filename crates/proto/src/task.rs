@@ -30,6 +30,7 @@ impl From<TaskTemplate> for v1::TaskSpec {
             mounts,
             secrets,
             stdin,
+            output,
         } = template;
         let (stdin, window_size) = crate::write_stdin(stdin);
         Self {
@@ -53,6 +54,7 @@ impl From<TaskTemplate> for v1::TaskSpec {
             secrets: write_all(secrets),
             stdin,
             window_size,
+            output,
         }
     }
 }
@@ -82,6 +84,7 @@ impl TryFrom<v1::TaskSpec> for TaskTemplate {
             secrets,
             stdin,
             window_size,
+            output,
         } = message;
         Ok(Self {
             resources: resources.unwrap_or_default().try_into()?,
@@ -99,6 +102,7 @@ impl TryFrom<v1::TaskSpec> for TaskTemplate {
             mounts: read_all(mounts)?,
             secrets: read_all(secrets)?,
             stdin: crate::read_stdin(stdin, window_size)?,
+            output,
         })
     }
 }
@@ -211,7 +215,7 @@ fn read_state(number: i32) -> Result<TaskState, Invalid> {
     }
 }
 
-const REASONS: [(Reason, v1::Reason); 27] = [
+const REASONS: [(Reason, v1::Reason); 28] = [
     (Reason::Exited, v1::Reason::Exited),
     (Reason::Signalled, v1::Reason::Signalled),
     (Reason::OutOfMemory, v1::Reason::OutOfMemory),
@@ -227,6 +231,7 @@ const REASONS: [(Reason, v1::Reason); 27] = [
     (Reason::AgentRestarted, v1::Reason::AgentRestarted),
     (Reason::TimeLimit, v1::Reason::TimeLimit),
     (Reason::InputLost, v1::Reason::InputLost),
+    (Reason::OutputFailed, v1::Reason::OutputFailed),
     (Reason::DiskLimit, v1::Reason::DiskLimit),
     (Reason::Unhealthy, v1::Reason::Unhealthy),
     (Reason::FetchFailed, v1::Reason::FetchFailed),

@@ -23,6 +23,7 @@ mod background;
 #[doc(hidden)]
 pub mod batch;
 mod builder;
+mod content;
 mod dial;
 mod error;
 mod event;
@@ -44,12 +45,12 @@ mod watch;
 
 pub use allot_model::scheduler::NoteSwap;
 pub use allot_model::{
-    AgentId, Attributes, Command, Constraint, Demand, DemandKey, DeviceName, Enforcement,
-    ErrorCode, Features, File, FrameworkId, FrameworkName, Grant, HealthCheck, Hostname, Image,
-    Invalid, Limit, Mount, MountSource, NoteKey, OfferId, Outcome, Ports, Principal, Probe,
-    Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources, RevocationId,
-    RevocationMode, RoleName, RoleSettings, RoleUpdate, Rule, SecretName, SecretRef, Source, Stdin,
-    TaskId, TaskState, TaskStatus, Time, TokenKind, Weight, WindowSize,
+    AgentId, Attributes, Command, Constraint, ContentId, Demand, DemandKey, DeviceName,
+    Enforcement, ErrorCode, Features, File, FrameworkId, FrameworkName, Grant, HealthCheck,
+    Hostname, Image, Invalid, Limit, Mount, MountSource, NoteKey, OfferId, Outcome, Ports,
+    Principal, Probe, Quantities, Reason, Refusal, RefusalKind, ResourceName, Resources,
+    RevocationId, RevocationMode, RoleName, RoleSettings, RoleUpdate, Rule, SecretName, SecretRef,
+    Source, Stdin, TaskId, TaskState, TaskStatus, Time, TokenKind, Weight, WindowSize,
 };
 pub use allot_model::{VolumeName, VolumeUse};
 // For the job scheduler.
@@ -63,6 +64,7 @@ pub use allot_proto::{Credentials, LocalUsers, Token};
 #[doc(hidden)]
 pub use array::ArrayId;
 pub use builder::FrameworkBuilder;
+pub use content::Content;
 pub use error::Error;
 pub use event::Event;
 pub use executor::{Executor, ExecutorEvent, ExecutorTask};
@@ -81,8 +83,8 @@ pub use watch::AgentWatch;
 /// The limits on what a program can send. A later release may raise them.
 pub mod limits {
     pub use allot_model::limits::{
-        ALL_NOTES_BYTES, CONSTRAINTS, DEMAND_COUNT, EXECUTOR_MESSAGE_BYTES, FILES, GRACE,
-        MESSAGE_BYTES, NAME_BYTES, NOTE_BYTES, NOTES, PAYLOAD_BYTES, ROLES_PER_FRAMEWORK,
+        ALL_NOTES_BYTES, CONSTRAINTS, CONTENT_BYTES, DEMAND_COUNT, EXECUTOR_MESSAGE_BYTES, FILES,
+        GRACE, MESSAGE_BYTES, NAME_BYTES, NOTE_BYTES, NOTES, PAYLOAD_BYTES, ROLES_PER_FRAMEWORK,
         SECRET_BYTES, TASK_BYTES, TASKS_PER_CALL, TIMEOUT, VOLUMES_PER_OWNER,
     };
 }

@@ -16,6 +16,7 @@ macro_rules! rpc {
 
 mod backup;
 mod connection;
+mod content;
 mod events;
 mod history;
 mod images;

@@ -74,6 +74,7 @@ impl Common {
             mounts: _,
             secrets: _,
             stdin: _,
+            output: _,
         } = &self.template;
         self.requirements.needs = self.template.needs();
         self.requirements.image = image.as_ref().map(|image| image.cache_name().into());
@@ -219,8 +220,19 @@ impl Task {
 
     /// Puts a file into the sandbox before the task starts. A task may have 64, with 256 KiB of
     /// [content](crate::Source::Content) in all. Clones and queued tasks share that content.
+    /// For a directory or a larger file, see [`Content`](crate::Content).
     pub fn file(self, file: File) -> Self {
         self.edit(|template| template.files.push(file))
+    }
+
+    /// Also appends the task's stdout and stderr to a file, as the task's user. The path is absolute,
+    /// and on the agent, so it should be on shared storage. `{task}` in it stands for the task's id,
+    /// `{name}` for the framework's name, and `{index}` for the variable `ALLOT_TASK_INDEX`.
+    ///
+    /// If a write fails, the task fails with [`Reason::OutputFailed`](crate::Reason::OutputFailed)
+    /// once its command has ended.
+    pub fn output(self, path: impl Into<String>) -> Self {
+        self.edit(|template| template.output = Some(path.into()))
     }
 
     /// Runs the task in a container image, as in `.image("redis:7")`. The task's command replaces

@@ -10,7 +10,7 @@ fn text(path: &Path) -> &str {
     path.to_str().unwrap()
 }
 
-fn restore(cluster: &mut Cluster, file: &Path) {
+pub fn restore(cluster: &mut Cluster, file: &Path) {
     cluster.kill_master();
     let dir = cluster.master.data_dir();
     fs::remove_dir_all(dir).unwrap();

@@ -1,6 +1,7 @@
 //! What a task can reach of the host and of other principals' tasks, under root and under an
 //! ordinary user. These run on cgroup v1 and on v2.
 
+mod caches;
 mod devices;
 mod images;
 mod mounts;

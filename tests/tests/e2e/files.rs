@@ -1,6 +1,7 @@
 //! Files on their way into a sandbox and out of it, and devices.
 
 mod archives;
+pub mod cached;
 mod downloads;
 pub mod servers;
 

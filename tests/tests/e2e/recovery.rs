@@ -12,6 +12,7 @@ use allot_tests::{Signal, binary, is_alive, wait_until};
 use nix::unistd::Pid;
 
 use crate::isolation::cgroups_with;
+use crate::output_file::writing;
 use crate::rig::{Rig, proc_file, script, task};
 
 fn send(pid: u32, signal: Signal) {
@@ -34,6 +35,8 @@ fn changes_program_in_place(isolation: &str) {
     let mut rig = Rig::start(isolation);
     let text = format!("echo before; {}; echo after; exit 7", rig.gate());
     rig.run_until_output(script("through", &text));
+    let copy_of_output = rig.site.scratch().join("out");
+    rig.run_until_output(writing(&copy_of_output, "copied", &text));
     let early = rig.run_until_pid(script("early", "echo $$; exec sleep 600"));
     let slate = "ls /proc/self/fd; ulimit -n; grep ^Sig[BI] /proc/self/status";
     let clean = rig.run(script("old-slate", slate)).1;
@@ -55,6 +58,8 @@ fn changes_program_in_place(isolation: &str) {
     let end = rig.end_of("through");
     assert_eq!((end.exit_code, end.output_bytes), (Some(7), Some(13)));
     assert_eq!(rig.output("through"), "before\nafter\n");
+    assert_eq!(rig.end_of("copied").exit_code, Some(7));
+    assert_eq!(fs::read_to_string(copy_of_output).unwrap(), "before\nafter\n");
     rig.stop_agent();
     rig.wait_until_no_process_is_left();
 }

@@ -132,11 +132,15 @@ fn a_task_below_the_minimum_overhead_is_refused_and_does_not_wait() {
 #[test]
 fn bad_feature_flags_get_one_clear_message() {
     let cluster = Cluster::start();
-    fs::write(cluster.scratch().join("half"), vec![0; 128 * 1024]).unwrap();
-    fs::write(cluster.scratch().join("more"), vec![0; 128 * 1024 + 1]).unwrap();
+    for (name, size) in [("half", 2 << 20), ("huge", 2 << 30)] {
+        fs::File::create(cluster.scratch().join(name)).unwrap().set_len(size).unwrap();
+    }
     for (args, cause) in [
-        (&["--file", "half", "--file", "more", "true"][..], "256 KiB in all; put it on"),
-        (&["--file", ".", "true"], "not a plain file"),
+        (&["--file", "huge", "true"][..], "the limit is 1GiB; put large data on"),
+        (&["--file", ".", "true"], ".allotignore (\"huge\" has 2GiB)"),
+        (&["--file", "half", "--disk", "1MiB", "true"], "ask for more disk"),
+        (&["--file", "/dev/null", "true"], "neither a plain file nor a directory"),
+        (&["--output", "{id}.out", "true"], "use {name}"),
         (&["--file", "half", "--fetch", "/x,as=./half", "true"], "two files would be"),
         (&["./absent.sh"], "cannot read ./absent.sh"),
         (&["--fetch", "half", "true"], "--file sends"),

@@ -31,6 +31,7 @@ use crate::image::Cache;
 use crate::runtime::cgroups::Mounts;
 use crate::sandbox::cleanup::disk::Disk;
 use crate::sandbox::cleanup::reserve_file::free_space_for_state;
+use crate::sandbox::content::ContentCache;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::sandboxes;
 use crate::sandbox::space::MIN_OUTPUT;
@@ -57,11 +58,12 @@ impl Agent {
         let masters = config.masters.clone();
         let gateway = config.gateway.clone();
         let host_check = HostCheck::of(&config);
-        let (components, credential, listener) =
+        let (mut components, credential, listener) =
             tokio::task::spawn_blocking(move || prepare(config)).await??;
         // `shown` gives the credentials that the agent presents to a master.
         let dialer =
             Arc::new(Dialer::new(masters, credential.shown(), &components.identity.masters));
+        components.images.dialer = Some(dialer.clone());
         let (has_registered, registered) = watch::channel(false);
         let mut driver = Driver::start(components, has_registered).await?;
         driver.start_health_checks(host_check).await;
@@ -203,8 +205,10 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
     config.images.check()?;
     let cache = Cache::open(&dir.images(), config.images, config.disk_reserve, detect::boot_id())
         .map_err(Error::io("open", &dir.images()))?;
+    let content = ContentCache::open(dir.content(), config.content_cache_size, config.disk_reserve)
+        .map_err(Error::io("open", &dir.content()))?;
     let mut components = Components {
-        images: Images::new(cache.clone()),
+        images: Images::new(cache.clone(), content.clone()),
         volumes: Volumes::recover(&dir, &table)?,
         instance: host::random_id().parse()?,
         conditions: Conditions::default(),
@@ -221,6 +225,7 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
         housekeeper: Housekeeper::new(
             config.agents_in_process,
             cache,
+            content,
             Disk {
                 dir: dir.clone(),
                 keep_for: config.keep_sandboxes,

@@ -74,6 +74,8 @@ pub struct Config {
     pub keep_sandboxes: Duration,
     /// The bytes to keep free on the data directory's file system.
     pub disk_reserve: u64,
+    /// Above this size, the cache drops the sent and downloaded files that no task waits for.
+    pub content_cache_size: u64,
     /// How to get container images, and how many to keep.
     pub images: crate::ImageSettings,
     /// Set when the agent runs inside `allot dev` or `allot run --local`. Tasks then run as the
@@ -116,6 +118,7 @@ impl Config {
             max_output: 128 * MIB,
             keep_sandboxes: Duration::from_secs(90 * 24 * 3600),
             disk_reserve: 1024 * MIB,
+            content_cache_size: 32 << 30,
             images: crate::ImageSettings::default(),
             embedded: false,
             agents_in_process: NonZeroU16::MIN,

@@ -1,5 +1,5 @@
-//! Periodic work on another thread: measures sandboxes, frees disk space, removes old images and the
-//! files of old tasks, and measures the agent's own overhead. One pass over all of this is a round.
+//! Periodic work on another thread: measures sandboxes, frees disk space, trims the caches, removes
+//! the files of old tasks, and measures the agent's own overhead. One pass over all this is a round.
 
 use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroU16;
@@ -21,6 +21,7 @@ use crate::image::Cache;
 use crate::sandbox::cleanup::disk::{Disk, DiskUsage};
 use crate::sandbox::cleanup::reserve_file;
 use crate::sandbox::cleanup::retention::{MAX_KEPT, Retention};
+use crate::sandbox::content::ContentCache;
 use crate::tasks::TaskTable;
 
 const PAUSE: Duration = Duration::from_secs(2);
@@ -32,6 +33,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(60);
 pub(crate) struct Housekeeper {
     disk: Disk,
     images: Arc<Cache>,
+    content: Arc<ContentCache>,
     agents_in_process: NonZeroU16,
     /// Lent to the running round.
     carried: Carried,
@@ -62,7 +64,12 @@ struct Round {
 }
 
 impl Housekeeper {
-    pub fn new(agents_in_process: NonZeroU16, images: Arc<Cache>, disk: Disk) -> Self {
+    pub fn new(
+        agents_in_process: NonZeroU16,
+        images: Arc<Cache>,
+        content: Arc<ContentCache>,
+        disk: Disk,
+    ) -> Self {
         Self {
             usage: disk.empty_usage(),
             is_filling: false,
@@ -72,6 +79,7 @@ impl Housekeeper {
             due: Box::pin(sleep(if disk.shortage().is_some() { Duration::ZERO } else { PAUSE })),
             disk,
             images,
+            content,
             agents_in_process,
             supervisor: None,
             stuck: BTreeSet::new(),
@@ -156,8 +164,10 @@ impl Housekeeper {
         let is_filling = self.is_filling;
         let images = self.images.clone();
         images.set_in_use(table.image_trees());
+        let content = self.content.clone();
         tokio::task::spawn_blocking(move || {
-            // Images go before tasks' files, because they can be pulled again.
+            // The caches go before tasks' files, because they can be filled again.
+            content.sweep(SystemTime::now());
             images.sweep(SystemTime::now());
             for (task, tenant, ended) in newly_retired {
                 carried.retention.keep(task, tenant, ended);

@@ -134,6 +134,12 @@ pub(crate) fn inherit(fd: i32) -> std::io::Result<OwnedFd> {
     }
 }
 
+/// Moves a descriptor above those that a new process is given fixed numbers for, so that it can keep
+/// its own number there.
+pub(crate) fn passable(fd: impl Into<OwnedFd>) -> io::Result<OwnedFd> {
+    Ok(rustix::io::fcntl_dupfd_cloexec(fd.into(), 10)?)
+}
+
 /// Closes inherited descriptors and resets ignored signals, so that tasks do not inherit them in
 /// turn. Must run before anything is opened.
 pub(crate) fn close_inherited() {

@@ -46,11 +46,11 @@ impl Progress {
         })
     }
 
-    pub(super) fn done(&self) -> u64 {
+    pub fn done(&self) -> u64 {
         self.done.load(Relaxed)
     }
 
-    pub(super) fn set(&self, done: u64, total: u64) {
+    pub fn set(&self, done: u64, total: u64) {
         self.done.store(done, Relaxed);
         self.total.store(total, Relaxed);
     }

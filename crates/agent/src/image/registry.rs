@@ -183,6 +183,8 @@ impl Registry {
             accept,
             authorization: authorization.as_deref(),
             offset: query.offset,
+            unless_etag: None,
+            json: None,
             authorities: &self.authorities,
             is_for_agent: true,
             has_fallback,

@@ -19,6 +19,7 @@ use crate::formats::Credentials;
 use crate::host::process;
 use crate::host::procfs::fd_path;
 use crate::host::users::Users;
+use crate::sandbox::content::inputs;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::reads::refusal;
 use crate::sandbox::removals;
@@ -77,6 +78,8 @@ impl Browser {
     pub fn read(&self, request: &ReadFileRequest, max: u64) -> Result<ReadFileResponse, Refused> {
         let task = request.task_id.parse::<TaskId>();
         let task = task.map_err(|why| (Code::InvalidArgument, why.to_string()))?;
+        // Otherwise a reader could list files that are gone when it asks for them.
+        inputs::remove_unchanged(&self.dir, task.as_str());
         let path = self.dir.sandbox(task.as_str());
         let removal = || removals::explain(&self.dir, task.as_str(), &request.tenant);
         let sandbox = File::open(&path).map_err(|error| {

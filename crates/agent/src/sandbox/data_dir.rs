@@ -20,6 +20,10 @@ pub(crate) const SCRATCH: &str = "scratch";
 pub(crate) const TEMP_LINKS: &str = "tmp";
 /// Holds the tenant of each ended task that has a sandbox.
 const TENANTS: &str = "tenants";
+/// The cache of tasks' files.
+const CONTENT: &str = "content";
+/// Holds, for each task, the list of the files that it has got from that cache.
+const INPUT_LISTS: &str = "inputs";
 /// Holds a task's secrets. It exists only in that task's view of the data directory, in memory.
 pub(crate) const SECRETS: &str = "secrets";
 
@@ -70,7 +74,14 @@ impl DataDir {
             set_mode(root, mode | 0o011)?;
         }
         let outputs = Stream::BOTH.map(|stream| (dir.outputs(stream), 0o700));
-        let others = [(EXECUTORS, 0o755), (SCRATCH, 0o700), (TEMP_LINKS, 0o755), (TENANTS, 0o700)];
+        let others = [
+            (EXECUTORS, 0o755),
+            (SCRATCH, 0o700),
+            (TEMP_LINKS, 0o755),
+            (TENANTS, 0o700),
+            (CONTENT, 0o700),
+            (INPUT_LISTS, 0o700),
+        ];
         let others = others.map(|(name, mode)| (dir.0.join(name), mode));
         fs::create_dir_all(dir.sandboxes()).map_err(Error::io("create", &dir.sandboxes()))?;
         for (path, mode) in [(dir.supervisor(), 0o700)].iter().chain(&outputs).chain(&others) {
@@ -102,6 +113,18 @@ impl DataDir {
 
     pub fn images(&self) -> PathBuf {
         self.0.join("images")
+    }
+
+    pub fn content(&self) -> PathBuf {
+        self.0.join(CONTENT)
+    }
+
+    pub fn input_lists(&self) -> PathBuf {
+        self.0.join(INPUT_LISTS)
+    }
+
+    pub fn input_list(&self, task: &str) -> PathBuf {
+        self.input_lists().join(task)
     }
 
     pub fn sandboxes(&self) -> PathBuf {

@@ -2,6 +2,7 @@
 
 pub(crate) mod browse;
 pub(crate) mod cleanup;
+pub(crate) mod content;
 pub(crate) mod data_dir;
 pub(crate) mod fetch;
 pub(crate) mod reads;

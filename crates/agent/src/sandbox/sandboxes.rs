@@ -12,6 +12,7 @@ use ring::digest::{SHA256, digest};
 use tracing::warn;
 
 use crate::Error;
+use crate::sandbox::content::inputs;
 use crate::sandbox::data_dir::{DataDir, Stream, TEMP_LINKS};
 use crate::sandbox::tree::{remove_tree, unless_absent};
 use crate::sandbox::{segments, tenants};
@@ -106,6 +107,7 @@ pub(crate) fn remove_scratch(dir: &DataDir, task: &str) -> io::Result<()> {
 }
 
 pub(crate) fn remove(dir: &DataDir, task: &str) -> io::Result<()> {
+    inputs::discard_list(dir, task);
     // Readers see all files go at once, and never a part of them. A full disk may refuse the new
     // name, and the sandbox is then removed under its own.
     let renamed = dir.sandbox(&format!("{task}+"));

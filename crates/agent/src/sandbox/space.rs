@@ -1,8 +1,10 @@
 //! Free space on the data directory's file system, and how much of it tasks' output may take.
 
+use std::fs::File;
 use std::path::Path;
 
 use allot_model::units::MIB;
+use nix::sys::statvfs::{Statvfs, fstatvfs, statvfs};
 
 /// The smallest limit on a stream. A smaller one would need a new file for each read of the pipe.
 pub(crate) const MIN_OUTPUT: u64 = 64 * 1024;
@@ -13,6 +15,8 @@ const STATE_BYTES: u64 = 8 * MIB;
 /// Below the reserve, one stream may keep at most a sixteenth of the free space. Some space then
 /// stays free, however many tasks write.
 const PARTS: u64 = 16;
+/// Caches stop this far above the reserve, since each writer checks the disk only now and then.
+const CACHE_MARGIN: u64 = 256 * MIB;
 const ENOUGH_INODES: libc::fsfilcnt_t = 100_000;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,9 +26,17 @@ pub(crate) struct Space {
 }
 
 impl Space {
-    /// A file system that reports no size counts as having unlimited space.
     pub fn of(path: &Path) -> Self {
-        let disk = nix::sys::statvfs::statvfs(path).ok().filter(|disk| disk.blocks() > 0);
+        Self::read(statvfs(path))
+    }
+
+    pub fn of_file(file: &File) -> Self {
+        Self::read(fstatvfs(file))
+    }
+
+    /// A file system that reports no size counts as having unlimited space.
+    fn read(disk: nix::Result<Statvfs>) -> Self {
+        let disk = disk.ok().filter(|disk| disk.blocks() > 0);
         let Some(disk) = disk else { return Self { free: u64::MAX, total: u64::MAX } };
         let bytes = |blocks| {
             u64::try_from(u128::from(blocks) * u128::from(disk.fragment_size())).unwrap_or(u64::MAX)
@@ -35,6 +47,11 @@ impl Space {
     /// The free space that is reserved for the agent's store. Output may not use it.
     pub fn for_state(self) -> u64 {
         STATE_BYTES.min(self.total / PARTS)
+    }
+
+    /// The free space that no cache may use, because results would be removed to restore it.
+    pub fn kept_from_caches(self, reserve: u64) -> u64 {
+        reserve.min(self.total / 2) + CACHE_MARGIN.min(self.total / 16)
     }
 
     /// Whether less space is free than the agent's store needs.
@@ -60,8 +77,7 @@ impl Space {
 /// Whether the file system has under 5% of its inodes free, and under [`ENOUGH_INODES`]. One that
 /// makes inodes as it needs them reports a total of zero, and is never short.
 pub(crate) fn has_few_inodes(path: &Path) -> bool {
-    nix::sys::statvfs::statvfs(path)
-        .is_ok_and(|disk| disk.files_available() < (disk.files() / 20).min(ENOUGH_INODES))
+    statvfs(path).is_ok_and(|disk| disk.files_available() < (disk.files() / 20).min(ENOUGH_INODES))
 }
 
 /// How far a task with backpressure may write ahead of its reader, given its output limit.

@@ -10,6 +10,7 @@ use nix::sys::time::TimeSpec;
 use tracing::warn;
 
 use crate::Error;
+use crate::sandbox::content::inputs;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::{sandboxes, tenants};
 
@@ -27,7 +28,10 @@ impl Worker {
         let (sender, jobs) = mpsc::channel();
         let path = dir.sandboxes();
         let failed = Error::io("start the thread that cleans", &path);
-        let work = move || jobs.into_iter().for_each(|job| run(&dir, job));
+        let work = move || {
+            inputs::resume_removals(&dir);
+            jobs.into_iter().for_each(|job| run(&dir, job));
+        };
         let thread = std::thread::Builder::new().name("sandboxes".into()).spawn(work);
         Ok(Self(Some((sender, thread.map_err(failed)?))))
     }

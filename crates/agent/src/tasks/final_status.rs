@@ -34,6 +34,9 @@ pub(super) fn status(task: TaskId, end: &End, context: Context) -> TaskStatus {
         Cause::Exited if end.adopted => {
             lost("it ran to its end, but its exit status is unknown: its supervisor had died")
         }
+        Cause::Exited if end.exit_code == Some(0) && !end.output_error.is_empty() => {
+            (Outcome::Failed, Some(Reason::OutputFailed), exit)
+        }
         Cause::Exited if end.exit_code == Some(0) => {
             (Outcome::Finished, Some(Reason::Exited), exit)
         }
@@ -77,6 +80,9 @@ pub(super) fn status(task: TaskId, end: &End, context: Context) -> TaskStatus {
             lost("the agent's supervisor died and the command is gone, its exit status unknown")
         }
     };
+    if !end.output_error.is_empty() && end.started_unix_micros.is_some() {
+        message += &format!("; {}", end.output_error);
+    }
     if end.leftovers > 0 {
         message += &leftovers(end);
     }

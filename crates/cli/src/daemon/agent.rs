@@ -138,6 +138,10 @@ struct Flags {
     /// Space to keep free on the data directory's file system [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
     disk_reserve: Option<u64>,
+    /// Above this size, the cache drops sent and downloaded files that no task waits for; at most a
+    /// quarter of the disk [default: 32GiB]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
+    content_cache_size: Option<u64>,
     /// The servers to ask for images in place of a registry, in order, as in
     /// 'docker.io=mirror.lan:5000,docker.io=docker.io'
     #[arg(long, value_name = "REGISTRY=SERVER,...")]
@@ -206,6 +210,7 @@ impl Daemon for Flags {
         config.max_output = self.max_output.unwrap_or(config.max_output);
         config.keep_sandboxes = self.keep_sandboxes.map_or(config.keep_sandboxes, |span| span.0);
         config.disk_reserve = self.disk_reserve.unwrap_or(config.disk_reserve);
+        config.content_cache_size = self.content_cache_size.unwrap_or(config.content_cache_size);
         let images = &mut config.images;
         images.mirrors = self.registry_mirrors.clone().unwrap_or_default();
         images.ca_file = self.registry_ca_file.clone();

@@ -143,6 +143,14 @@ struct Flags {
     /// At this size, the archive removes the oldest entries of the tenant that has most
     #[arg(long, value_name = "SIZE", value_parser = history_size, default_value = "8GiB")]
     history_size: u64,
+    /// The most that one principal may have stored of the files sent with tasks; at most half of
+    /// the disk
+    #[arg(long, value_name = "SIZE", value_parser = allot_model::units::parse_size)]
+    #[arg(default_value = "10GiB", allow_hyphen_values = true)]
+    content_quota: u64,
+    /// How long such files are kept after their last use, once no task or job needs them
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, default_value = "7d")]
+    keep_content: Span,
     /// Keep no archive, for benchmarks and for tests of an upgrade
     #[arg(long, hide = true)]
     without_archive: bool,
@@ -194,6 +202,8 @@ impl Daemon for Flags {
         config.insecure = self.insecure;
         config.keep_history = self.keep_history.0;
         config.history_bytes = self.history_size;
+        config.content_quota = self.content_quota;
+        config.keep_content = self.keep_content.0;
         config.has_archive = !self.without_archive;
         config.settings.offer_lease = offer_lease.0;
         config.settings.offer_hold = hold.0;

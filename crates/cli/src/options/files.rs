@@ -1,12 +1,17 @@
 //! The files for a task's sandbox: those that the client sends, and those that the agent fetches.
 
+use std::fs::{self, Metadata};
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use allot_model::{Command, File, Invalid, Source, limits};
 
+use super::content;
 use super::values::SHELL;
+
+/// If a task needs stored content anyway, only files up to this size travel with it.
+const SMALL_FILE: u64 = (limits::PAYLOAD_BYTES / limits::FILES) as u64;
 
 /// Reads `SOURCE[,OPTION]...`.
 pub fn fetch(text: &str) -> Result<File, String> {
@@ -56,9 +61,15 @@ fn contains(files: &[File], path: &str) -> bool {
     files.iter().any(|file| !file.unpack && inside(&file.path) == inside(path))
 }
 
+/// Whether it is an archive or a directory, at or above this path.
+fn is_above(file: &File, path: &str) -> bool {
+    let paths = inside(&file.path).zip(inside(path));
+    file.unpack && paths.is_some_and(|(above, path)| Path::new(&path).starts_with(above))
+}
+
 /// What an archive holds is unknown until the agent unpacks it.
 fn may_contain(files: &[File], path: &str) -> bool {
-    contains(files, path) || files.iter().any(|file| file.unpack)
+    contains(files, path) || files.iter().any(|file| is_above(file, path))
 }
 
 /// Whether the program has a relative path, such as `bin/tool`, and no file could provide it.
@@ -88,12 +99,13 @@ pub fn gather(
         sandbox.send(path).map_err(|why| why.about("files"))?;
     }
     let program = first_word(&command.argv);
-    let is_here = program.starts_with("./") && directory.join(program).is_file();
+    let is_sent = program.contains('/') && sandbox.has_in_directory(program);
+    let is_here = (is_sent || program.starts_with("./")) && directory.join(program).is_file();
     if command.cwd.is_none() && (is_here || !has_image) {
         sandbox.send_programs(&command.argv).map_err(|why| why.about("command"))?;
         command.cwd = has_image.then(|| ".".into());
     }
-    Ok(sandbox.files)
+    sandbox.read().map_err(|why| why.about("files"))
 }
 
 /// The command's program. For a line for the shell, that is the line's first word.
@@ -109,9 +121,20 @@ fn first_word(argv: &[String]) -> &str {
 
 struct Sandbox<'a> {
     files: Vec<File>,
-    /// The paths that have been read, so that naming a file twice is harmless.
-    sent: Vec<String>,
+    sent: Vec<Sent>,
     directory: &'a Path,
+}
+
+/// A file or directory to send. Its place among the files holds nothing until it is read.
+struct Sent {
+    index: usize,
+    /// In its plain form, so that naming a file twice is harmless.
+    path: String,
+    metadata: Metadata,
+}
+
+fn cannot_read(path: &str) -> impl Fn(std::io::Error) -> Invalid {
+    move |why| Invalid::new(format!("cannot read {path}, to send it along: {why}"))
 }
 
 impl Sandbox<'_> {
@@ -124,6 +147,12 @@ impl Sandbox<'_> {
         }
         self.files.push(file);
         Ok(())
+    }
+
+    /// Whether the path is in a directory that is sent, and so arrives as it is, even as a link.
+    fn has_in_directory(&self, path: &str) -> bool {
+        let mut in_place = self.sent.iter().filter(|sent| inside(&sent.path).is_some());
+        in_place.any(|sent| is_above(&self.files[sent.index], path))
     }
 
     fn send_programs(&mut self, argv: &[String]) -> Result<(), Invalid> {
@@ -141,44 +170,59 @@ impl Sandbox<'_> {
         let is_local = program.starts_with("./") && inside(program).is_some();
         let is_fetched =
             may_contain(&self.files, program) && !self.directory.join(program).exists();
-        if !is_local || contains(&self.files, program) || is_fetched {
+        let is_sent = contains(&self.files, program) || self.has_in_directory(program);
+        if !is_local || is_sent || is_fetched {
             return Ok(());
         }
         self.send(program)
     }
 
-    fn send(&mut self, path: &str) -> Result<(), Invalid> {
-        let name = inside(path).unwrap_or_else(|| path.rsplit('/').next().unwrap_or(path).into());
-        let identity = inside(path).unwrap_or_else(|| path.into());
-        if self.sent.contains(&identity) {
+    fn send(&mut self, given: &str) -> Result<(), Invalid> {
+        if given.is_empty() {
+            return Err(Invalid::new("the path of a file to send is empty; . is this directory"));
+        }
+        let kept = inside(given).map(|path| if path.is_empty() { ".".into() } else { path });
+        let path = kept.clone().unwrap_or_else(|| given.into());
+        if self.sent.iter().any(|sent| sent.path == path) {
             return Ok(());
         }
-        let cannot_read =
-            |why| Invalid::new(format!("cannot read {path}, to send it along: {why}"));
+        let here = self.directory.join(given);
         // Checked before opening it, because opening a pipe would block.
-        let metadata = std::fs::metadata(self.directory.join(path)).map_err(cannot_read)?;
-        if !metadata.is_file() {
-            return Err(Invalid::new(format!(
-                "{path} is not a plain file; name each file, or --fetch an archive with ,unpack"
-            )));
+        let metadata = fs::metadata(&here).map_err(cannot_read(given))?;
+        if !metadata.is_file() && !metadata.is_dir() {
+            return Err(Invalid::new(format!("{given} is neither a plain file nor a directory")));
         }
-        let used: usize = self.files.iter().map(|file| file.content().len()).sum();
-        let bytes_left = limits::PAYLOAD_BYTES - used;
-        let mut content = Vec::new();
-        let opened = std::fs::File::open(self.directory.join(path)).map_err(cannot_read)?;
-        opened.take(bytes_left as u64 + 1).read_to_end(&mut content).map_err(cannot_read)?;
-        if content.len() > bytes_left {
-            return Err(Invalid::new(format!(
-                "{path} ({} bytes) takes the files that are sent along past their limit of {} KiB \
-                 in all; put it on a web server or on the agents, and use --fetch",
-                metadata.len(),
-                limits::PAYLOAD_BYTES / 1024
-            )));
-        }
-        let mut file = File::new(name, Source::Content(content.into()));
-        file.executable = metadata.permissions().mode() & 0o111 != 0;
-        self.sent.push(identity);
+        let name_of = |path: &Path| Some(path.file_name()?.to_string_lossy().into_owned());
+        let name = kept.or_else(|| name_of(&here)).or_else(|| name_of(&here.canonicalize().ok()?));
+        let name =
+            name.ok_or_else(|| Invalid::new(format!("{given} has no name to send it by")))?;
+        let mut file = File::new(name, Source::Content([].into()));
+        file.unpack = metadata.is_dir();
+        file.executable = metadata.is_file() && metadata.permissions().mode() & 0o111 != 0;
+        self.sent.push(Sent { index: self.files.len(), path, metadata });
         self.add(file)
+    }
+
+    /// Plain files that together fit travel with the task, which agents of any release can then run.
+    /// Otherwise all but the smallest are hashed, to be stored by the masters.
+    fn read(mut self) -> Result<Vec<File>, Invalid> {
+        Invalid::unless_within("files", self.sent.len(), limits::FILES)?;
+        let size = |it: &Sent| if it.metadata.is_file() { it.metadata.len() } else { u64::MAX };
+        let total = self.sent.iter().map(size).fold(0, u64::saturating_add);
+        let most = limits::PAYLOAD_BYTES as u64;
+        for sent in &self.sent {
+            let here = self.directory.join(&sent.path);
+            self.files[sent.index].source = if total <= most || size(sent) <= SMALL_FILE {
+                let mut bytes = Vec::new();
+                let read =
+                    fs::File::open(here).and_then(|it| it.take(most + 1).read_to_end(&mut bytes));
+                read.map_err(cannot_read(&sent.path))?;
+                Source::Content(bytes.into())
+            } else {
+                Source::Stored(content::read(&here)?.id())
+            };
+        }
+        Ok(self.files)
     }
 }
 
@@ -198,6 +242,27 @@ mod tests {
         assert_eq!(sent(&[SHELL, "-c", "./Cargo.toml x | wc"]), ["Cargo.toml"]);
         assert_eq!(sent(&[SHELL, "-c", "./$PROGRAM"]), [""; 0]);
         assert_eq!(sent(&[SHELL, "-c", "Cargo.toml"]), [""; 0]);
+    }
+
+    #[test]
+    fn small_files_travel_with_the_task_and_the_rest_by_hash() {
+        let here = tempfile::tempdir().unwrap();
+        fs::create_dir_all(here.path().join("env/bin")).unwrap();
+        for (name, size) in [("tiny", 10), ("small", 200_000), ("more", 99_000), ("env/bin/py", 1)]
+        {
+            fs::write(here.path().join(name), vec![0; size]).unwrap();
+        }
+        let stored = |paths: &[&str], program: &str| {
+            let paths = Vec::from_iter(paths.iter().map(ToString::to_string));
+            let files = gather([], &paths, &mut Command::new([program]), false, here.path());
+            let files = files.unwrap().into_iter();
+            Vec::from_iter(files.map(|it| format!("{} {}", it.path, it.stored().is_some())))
+        };
+        assert_eq!(stored(&["small"], "./tiny"), ["small false", "tiny false"]);
+        assert_eq!(stored(&["small", "more"], "./tiny"), ["small true", "more true", "tiny false"]);
+        assert_eq!(stored(&["env/", "./env"], "./env/bin/py"), ["env true"]);
+        assert_eq!(stored(&["./"], "./tiny"), [". true"]);
+        assert_eq!(stored(&["env/bin/.."], "true"), ["env true"]);
     }
 
     #[test]

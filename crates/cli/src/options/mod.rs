@@ -2,7 +2,9 @@
 //! job file (serde). A field's doc comment is the flag's help, and `#[arg(skip)]` marks a key that
 //! has no flag.
 
+mod content;
 mod files;
+mod output;
 mod values;
 
 use std::collections::BTreeMap;
@@ -15,6 +17,7 @@ use allot_model::{
 };
 use serde::Deserialize;
 
+pub use self::content::{check_upload, upload};
 pub use self::files::program_is_missing;
 use self::values::{
     CommandLine, Condition, Cpus, Disk, Fetch, Gpus, HostMount, Login, Mem, Ports, ResourceList,
@@ -43,13 +46,17 @@ pub struct TaskOptions {
     /// Run as this user, whom the agent must permit
     #[arg(long)]
     user: Option<String>,
-    /// Copy a file into the sandbox, to the same relative path or else by its name; may be
-    /// repeated, up to 256 KiB in all
+    /// Copy a file or a directory into the sandbox, to the same relative path or else by its name;
+    /// may be repeated, up to 1 GiB in all
     #[arg(long = "file", value_name = "PATH")]
     files: Vec<String>,
     /// Have the agent fetch an http(s):// address, or a path on its machine; may be repeated
     #[arg(long, value_name = "SOURCE[,OPTION]...")]
     fetch: Vec<Fetch>,
+    /// Also append each task's output to this file on shared storage, as the task's user; {name},
+    /// {index}, {task}, {run} and {step} are replaced
+    #[arg(long, value_name = "PATH")]
+    output: Option<String>,
     /// Run in a container image: a name in a registry, or oci-archive:PATH or docker-archive:PATH
     /// on the agent
     #[arg(long, value_name = "REF")]
@@ -127,7 +134,8 @@ impl TaskOptions {
         self.resources.ports.get_or_insert(OneOrList::One(needed));
     }
 
-    /// The checked template. It reads the files to send, whose paths start at `directory`.
+    /// The checked template. It hashes the files to send, and [`upload`] sends them. Relative paths
+    /// start at `directory`.
     pub fn template(&self, directory: &Path) -> Result<TaskTemplate, Invalid> {
         let Self {
             resources,
@@ -137,6 +145,7 @@ impl TaskOptions {
             user,
             files,
             fetch,
+            output,
             image,
             image_login,
             image_user,
@@ -182,6 +191,7 @@ impl TaskOptions {
         };
         let fetched = fetch.into_iter().map(|it| it.0);
         let mounts = mounts.into_iter().map(|it| it.0);
+        let output = output.map(|pattern| output::absolute(&pattern, directory));
         let template = TaskTemplate {
             resources: resources.resources()?,
             files: files::gather(fetched, &files, &mut command, image.is_some(), directory)?,
@@ -189,6 +199,7 @@ impl TaskOptions {
             mounts: volumes.into_iter().map(|it| it.0).chain(mounts).collect(),
             secrets: secrets.into_iter().map(|it| it.0).collect(),
             stdin: Stdin::Null,
+            output: output.transpose().map_err(|why| why.about("output"))?,
             command,
             grace: grace.map_or(TaskTemplate::DEFAULT_GRACE, |span| span.0),
             requires: require.unwrap_or_default(),
@@ -200,6 +211,7 @@ impl TaskOptions {
             backpressure: false,
             health: health.map(|options| options.check().map(Box::new)).transpose()?,
         };
+        content::check_disk(&template)?;
         template.validate()?;
         Ok(template)
     }
@@ -358,7 +370,7 @@ mod tests {
             --user www --file Cargo.toml --fetch /data/a.tar,unpack --cpu-cap --time-limit 1h \
             --checkpoints --priority 3 --constraint rack=r1 --grace 5s --require cpus,mem \
             --image redis:7 --image-login hub --image-user 999 --entrypoint sh \
-            --volume db:/data --mount /srv:in:ro --secret a --secret b=B \
+            --output logs/{task} --volume db:/data --mount /srv:in:ro --secret a --secret b=B \
             --health-http /up --health-port 1 --health-interval 1s --health-timeout 2s \
             --health-start-period 3s --health-max-failures 4 -- sleep 10";
         let all_keys = "cpus = 0.5\nmem = '1g'\ndisk = 2048\ngpus = 1\nports = 2\nenv.A = 1.10\n\
@@ -366,6 +378,7 @@ mod tests {
             cpu_cap = true\ntime_limit = '1h'\ncheckpoints = true\npriority = 3\n\
             constraints = ['rack=r1']\ngrace = '5s'\nrequire = ['cpus', 'mem']\n\
             image = 'redis:7'\nimage_login = 'hub'\nimage_user = 999\nentrypoint = 'sh'\n\
+            output = 'logs/{task}'\n\
             volumes = 'db:/data'\nmounts = ['/srv:in:ro']\nsecrets = ['a', 'b=B']\n\
             command = ['sleep', 10]\n[health]\nhttp = '/up'\nport = 1\ninterval = '1s'\n\
             timeout = '2s'\nstart_period = '3s'\nmax_failures = 4";

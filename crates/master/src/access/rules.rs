@@ -67,6 +67,12 @@ pub(super) fn rule_for(path: &str) -> Option<Rule> {
         ("allot.store.Replication", "Greet" | "Append" | "Elect" | "Install" | "CopyArchive") => {
             Rule::Peers
         }
+        (
+            "allot.store.Replication",
+            "ListContent" | "CopyContent" | "HoldContent" | "RemoveContent",
+        ) => Rule::Peers,
+        ("allot.v1.Content", "CheckContent" | "WriteContent") => OWNERS,
+        ("allot.v1.Content", "ReadContent") => Rule::Kinds(&[Agent]),
         ("allot.v1.AgentLink", "Session") | ("allot.v1.Access", "JoinAgent") => {
             Rule::Kinds(&[Agent])
         }

@@ -10,8 +10,8 @@ use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use crate::FORMAT;
 
 const MAGIC: &[u8] = b"allot backup\n";
-/// Version 2 adds the archive. A cluster without one is saved as version 1.
-const VERSION: u32 = 2;
+/// Version 2 adds the archive, and version 3 content. A backup has the lowest that can hold it.
+const VERSION: u32 = 3;
 const PART_BYTES: u64 = 1 << 20;
 /// The magic, the version and the file's length. Every later version starts with these too.
 const PREAMBLE: usize = MAGIC.len() + 4 + 8;
@@ -46,6 +46,8 @@ pub(super) struct Contents {
     pub saved_at: Time,
     /// Where the archive is in the file.
     pub archive: Range<u64>,
+    /// Where the content is.
+    pub content: Range<u64>,
 }
 
 /// The next `length` bytes of `source`, a part at a time.
@@ -59,24 +61,32 @@ pub(super) fn parts_of(
     })
 }
 
-/// The file, a part at a time. The archive comes with its length, and is never held in memory.
+/// The file, a part at a time. The archive and the content each come with their length, and are
+/// never held in memory.
 pub(super) fn encode(
     entries: Vec<Entry>,
     archive: Option<(u64, impl Iterator<Item = io::Result<Vec<u8>>>)>,
+    content: Option<(u64, impl Iterator<Item = io::Result<Vec<u8>>>)>,
     saved_at: Time,
 ) -> impl Iterator<Item = io::Result<Vec<u8>>> {
     let records: usize = entries.iter().map(|(key, value)| 8 + key.len() + value.len()).sum();
     let (archive_bytes, archive) = archive.unzip();
-    let length = (PREAMBLE + 4 + 8 + records + SHA256_OUTPUT_LEN) as u64
-        + archive_bytes.map_or(0, |bytes| 8 + bytes);
+    let (content_bytes, content) = content.unzip();
+    // Each version after the first states one more length.
+    let (version, lengths) = match content_bytes {
+        Some(bytes) => (VERSION, vec![records as u64, bytes]),
+        None if archive.is_some() => (2, vec![records as u64]),
+        None => (1, Vec::new()),
+    };
+    let length = (PREAMBLE + 4 + 8 + 8 * lengths.len() + records + SHA256_OUTPUT_LEN) as u64
+        + archive_bytes.unwrap_or(0)
+        + content_bytes.unwrap_or(0);
     let mut bytes = Vec::from(MAGIC);
-    bytes.extend(if archive.is_some() { VERSION } else { 1 }.to_be_bytes());
+    bytes.extend(version.to_be_bytes());
     bytes.extend(length.to_be_bytes());
     bytes.extend(FORMAT.version.to_be_bytes());
     bytes.extend(saved_at.as_micros().to_be_bytes());
-    if archive.is_some() {
-        bytes.extend((records as u64).to_be_bytes());
-    }
+    bytes.extend(lengths.into_iter().flat_map(u64::to_be_bytes));
     let mut rest = entries.into_iter().flat_map(|(key, value)| [key, value]);
     let head = std::iter::from_fn(move || {
         while (bytes.len() as u64) < PART_BYTES
@@ -89,7 +99,7 @@ pub(super) fn encode(
         let part: Vec<u8> = bytes.drain(..bytes.len().min(PART_BYTES as usize)).collect();
         (!part.is_empty()).then_some(Ok(part))
     });
-    let mut body = head.chain(archive.into_iter().flatten());
+    let mut body = head.chain(archive.into_iter().flatten()).chain(content.into_iter().flatten());
     let mut sum = Some(Context::new(&SHA256));
     std::iter::from_fn(move || match body.next() {
         Some(part) => Some(part.inspect(|it| sum.iter_mut().for_each(|sum| sum.update(it)))),
@@ -111,9 +121,15 @@ pub(super) fn decode(mut source: impl Read) -> io::Result<Result<Contents, Forma
     };
     let summed = length.saturating_sub(SHA256_OUTPUT_LEN as u64);
     let mut records_end = summed;
+    let mut content = 0;
     if version > 1 {
+        let last_number = |head: &[u8]| head.last_chunk().map_or(0, |it| u64::from_be_bytes(*it));
         head.extend(read(4 + 8 + 8)?);
-        let records = head.last_chunk().map_or(0, |it| u64::from_be_bytes(*it));
+        let records = last_number(&head);
+        if version > 2 {
+            head.extend(read(8)?);
+            content = last_number(&head);
+        }
         records_end = summed.min(records.saturating_add(head.len() as u64));
     }
     head.extend(read(records_end.saturating_sub(head.len() as u64))?);
@@ -135,12 +151,18 @@ pub(super) fn decode(mut source: impl Read) -> io::Result<Result<Contents, Forma
     } else if sum.finish().as_ref() != end {
         damaged("its checksum does not match")
     } else {
-        Ok(decode_head(&head, version, records_end..summed))
+        let archive_end = summed.saturating_sub(content).max(records_end);
+        Ok(decode_head(&head, version, records_end..archive_end, archive_end..summed))
     }
 }
 
 /// `head` is the file up to the end of the records.
-fn decode_head(head: &[u8], version: u32, archive: Range<u64>) -> Result<Contents, FormatError> {
+fn decode_head(
+    head: &[u8],
+    version: u32,
+    archive: Range<u64>,
+    content: Range<u64>,
+) -> Result<Contents, FormatError> {
     let damaged = |why: &str| FormatError::Damaged(why.into());
     check_version("file", version, VERSION)?;
     let malformed = || damaged("its records do not fit its length");
@@ -148,7 +170,7 @@ fn decode_head(head: &[u8], version: u32, archive: Range<u64>) -> Result<Content
     let records_version = u32::from_be_bytes(take(&mut rest).ok_or_else(malformed)?);
     check_version("record", records_version, FORMAT.version)?;
     let saved_at = Time::from_micros(u64::from_be_bytes(take(&mut rest).ok_or_else(malformed)?));
-    if version > 1 {
+    for _ in 1..version {
         take::<8>(&mut rest).ok_or_else(malformed)?;
     }
     let mut entries: Vec<Entry> = Vec::new();
@@ -159,7 +181,7 @@ fn decode_head(head: &[u8], version: u32, archive: Range<u64>) -> Result<Content
         }
         entries.push(entry);
     }
-    Ok(Contents { entries, saved_at, archive })
+    Ok(Contents { entries, saved_at, archive, content })
 }
 
 fn preamble(bytes: &[u8]) -> Result<(u32, u64), FormatError> {
@@ -216,9 +238,10 @@ mod tests {
         [&bytes, digest(&SHA256, &bytes).as_ref()].concat()
     }
 
-    fn encoded(archive: Option<&[u8]>) -> Vec<u8> {
-        let archive = archive.map(|it| (it.len() as u64, parts_of(it, it.len() as u64)));
-        encode(entries(), archive, SAVED_AT).flat_map(Result::unwrap).collect()
+    fn encoded(archive: Option<&[u8]>, content: Option<&[u8]>) -> Vec<u8> {
+        let [archive, content] = [archive, content]
+            .map(|part| part.map(|it| (it.len() as u64, parts_of(it, it.len() as u64))));
+        encode(entries(), archive, content, SAVED_AT).flat_map(Result::unwrap).collect()
     }
 
     fn judge(bytes: &[u8]) -> Result<Contents, FormatError> {
@@ -227,10 +250,11 @@ mod tests {
 
     #[test]
     fn version_one_is_laid_out_as_documented_and_a_later_one_is_named() {
-        assert_eq!(encoded(None), file(1, 1));
-        let contents = Contents { entries: entries(), saved_at: SAVED_AT, archive: 57..57 };
+        assert_eq!(encoded(None, None), file(1, 1));
+        let contents =
+            Contents { entries: entries(), saved_at: SAVED_AT, archive: 57..57, content: 57..57 };
         assert_eq!(judge(&file(1, 1)), Ok(contents));
-        for (bytes, what, found) in [(file(3, 1), "file", 3), (file(1, 2), "record", 2)] {
+        for (bytes, what, found) in [(file(4, 1), "file", 4), (file(1, 2), "record", 2)] {
             let supported = found - 1;
             assert_eq!(judge(&bytes), Err(FormatError::Version { what, found, supported }));
         }
@@ -238,18 +262,30 @@ mod tests {
 
     #[test]
     fn version_two_has_the_records_length_before_them_and_the_archive_after_them() {
-        let (one, two) = (file(1, 1), encoded(Some(b"tasks")));
+        let (one, two) = (file(1, 1), encoded(Some(b"tasks"), None));
         assert_eq!(two[13..25], [0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 102]);
         assert_eq!(two[37..70], [&20_u64.to_be_bytes(), &one[37..57], b"tasks"].concat());
-        let contents = Contents { entries: entries(), saved_at: SAVED_AT, archive: 65..70 };
+        let contents =
+            Contents { entries: entries(), saved_at: SAVED_AT, archive: 65..70, content: 70..70 };
         assert_eq!(judge(&two), Ok(contents));
+    }
+
+    #[test]
+    fn version_three_also_has_the_contents_length_and_the_content_last() {
+        let three = encoded(Some(b"tasks"), Some(b"abc"));
+        assert_eq!(three[13..25], [0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0, 113]);
+        assert_eq!(three[37..53], [20_u64.to_be_bytes(), 3_u64.to_be_bytes()].concat());
+        assert_eq!(three[73..81], *b"tasksabc");
+        let parts = |bytes: &[u8]| judge(bytes).map(|it| (it.archive, it.content));
+        assert_eq!(parts(&three), Ok((73..78, 78..81)));
+        assert_eq!(parts(&encoded(None, Some(b"abc"))), Ok((73..73, 73..76)));
     }
 
     #[test]
     fn every_cut_and_every_flipped_bit_is_noticed() {
         assert_eq!(judge(&[]), Err(FormatError::Empty));
         assert_eq!(decode(io::repeat(0)).unwrap(), Err(FormatError::Foreign));
-        for whole in [file(1, 1), encoded(Some(b"tasks"))] {
+        for whole in [file(1, 1), encoded(Some(b"tasks"), None), encoded(None, Some(b"abc"))] {
             for length in 1..whole.len() {
                 assert_eq!(judge(&whole[..length]), Err(FormatError::Truncated(length as u64)));
             }

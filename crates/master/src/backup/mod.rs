@@ -1,13 +1,17 @@
-//! Saves and restores backups: the cluster's records and its archive in one file, independent of
-//! the store's layout.
+//! Saves and restores backups: the cluster's records, its archive and its content in one file,
+//! independent of the store's layout.
 //!
 //! Every function here blocks.
 
+mod content;
 mod format;
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use allot_core::{Core, Settings};
 use allot_model::records::Record;
@@ -16,6 +20,7 @@ use allot_store::{Batch, Entry, Store};
 
 pub use self::format::FormatError;
 use crate::access::wall_clock;
+use crate::content::ContentStore;
 use crate::storage::{self, Recovered};
 use crate::{FORMAT, archive, replication};
 
@@ -78,12 +83,15 @@ pub struct Summary {
     pub secrets: usize,
 }
 
-/// A backup of `entries`, which must be sorted by key, and of an archive with its length.
+/// A backup of `entries`, which must be sorted by key, of an archive with its length, and of the
+/// content that the entries need.
 pub(crate) fn parts(
     entries: Vec<Entry>,
     archive: Option<(u64, impl Iterator<Item = io::Result<Vec<u8>>>)>,
+    content: Arc<ContentStore>,
 ) -> impl Iterator<Item = io::Result<Vec<u8>>> {
-    format::encode(entries, archive, wall_clock())
+    let content = content::encode(content, &entries);
+    format::encode(entries, archive, content, wall_clock())
 }
 
 /// Writes a backup from the data directory of a stopped master, single or in a group.
@@ -105,8 +113,8 @@ pub fn of_directory(dir: &Path, to: &Destination) -> Result<(), Error> {
     }
     let path = archive::path_in(dir);
     let archive = archive::first_in(&entries).map(|first| open_archive(&path, first));
-    for part in parts(entries, archive.transpose()?) {
-        let part = part.map_err(Error::io("read", &path))?;
+    for part in parts(entries, archive.transpose()?, ContentStore::open(dir, Duration::ZERO)?) {
+        let part = part.map_err(Error::io("read", dir))?;
         to.file().write_all(&part).map_err(Error::io("write", &to.path))?;
     }
     Ok(())
@@ -184,7 +192,8 @@ struct Backup {
     entries: Vec<Entry>,
     recovered: Recovered,
     /// Where the archive is in the file. Empty if there is none.
-    archive: std::ops::Range<u64>,
+    archive: Range<u64>,
+    content: Range<u64>,
 }
 
 /// Reads a backup, with every check that a master makes when it starts.
@@ -192,7 +201,7 @@ fn open(path: &Path) -> Result<Backup, Error> {
     let unusable = |flaw| Error::Unusable { path: path.into(), flaw };
     let damaged = |detail| unusable(FormatError::Damaged(detail));
     let contents = File::open(path).and_then(format::decode).map_err(Error::io("read", path))?;
-    let format::Contents { entries, saved_at, archive } = contents.map_err(unusable)?;
+    let format::Contents { entries, saved_at, archive, content } = contents.map_err(unusable)?;
     if entries.is_empty() {
         return Err(damaged("it holds no cluster".into()));
     }
@@ -210,13 +219,13 @@ fn open(path: &Path) -> Result<Backup, Error> {
     let live_tasks = status.live_tasks;
     let secrets = recovered.records.iter().filter(|it| matches!(it, Record::Secret(_))).count();
     let summary = Summary { cluster, saved_at, agents, frameworks, live_tasks, secrets };
-    Ok(Backup { summary, entries, recovered, archive })
+    Ok(Backup { summary, entries, recovered, archive, content })
 }
 
 /// Makes `dir`, which is new or empty, the data directory of a single master.
 pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
     check_empty(dir)?;
-    let Backup { summary, entries, recovered, archive } = open(file)?;
+    let Backup { summary, entries, recovered, archive, content } = open(file)?;
     // The epoch rises by one per start or election, far slower than once a millisecond. So the time
     // in milliseconds is above every earlier epoch, also those of other restores of this backup.
     let epoch = Epoch(wall_clock().as_micros() / 1000);
@@ -237,6 +246,10 @@ pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
         let path = archive::path_in(dir);
         copy_part(file, archive, &path).map_err(Error::io("write", &path))?;
     }
+    let files = ContentStore::open(dir, Duration::ZERO)?;
+    let restored =
+        part_of(file, content).and_then(|it| content::restore(BufReader::new(it), &files));
+    restored.map_err(Error::io("write the tasks' files to", dir))?;
     // Write the cluster's id last. A master refuses records without one, and so refuses the result
     // of an interrupted restore.
     let mut batch = Batch::new();
@@ -251,11 +264,15 @@ pub fn restore(file: &Path, dir: &Path) -> Result<Summary, Error> {
     Ok(summary)
 }
 
-fn copy_part(from: &Path, part: std::ops::Range<u64>, to: &Path) -> io::Result<()> {
-    let mut source = File::open(from)?;
-    source.seek(SeekFrom::Start(part.start))?;
+fn part_of(path: &Path, part: Range<u64>) -> io::Result<io::Take<File>> {
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(part.start))?;
+    Ok(file.take(part.end - part.start))
+}
+
+fn copy_part(from: &Path, part: Range<u64>, to: &Path) -> io::Result<()> {
     let mut copy = File::create_new(to)?;
-    io::copy(&mut source.take(part.end - part.start), &mut copy)?;
+    io::copy(&mut part_of(from, part)?, &mut copy)?;
     copy.sync_all()?;
     to.parent().into_iter().try_for_each(|dir| File::open(dir)?.sync_all())
 }

@@ -2,22 +2,21 @@
 //! far they all are.
 
 use std::fs::File;
-use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use allot_proto::store::replication_client::ReplicationClient;
 use allot_proto::store::{CopyArchiveRequest, Greeting};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tonic::Status;
 use tracing::{info, warn};
 
+use super::copies::{self, PART_TIMEOUT};
 use super::network::cause;
 use super::{Group, blocking};
 use crate::archive::Archive;
 
 const POLL: Duration = Duration::from_secs(1);
-const PART_TIMEOUT: Duration = Duration::from_secs(60);
 /// A gap waits this long for a member that does not answer, and might fill it.
 const WAIT_FOR_SILENT: Duration = Duration::from_secs(600);
 
@@ -109,18 +108,10 @@ impl Group {
         let copy = async |mut client: ReplicationClient<_>| {
             client.copy_archive(CopyArchiveRequest {}).await
         };
-        let mut parts = self.network.call(address, PART_TIMEOUT, copy).await?;
+        let parts = self.network.call(address, PART_TIMEOUT, copy).await?;
         let path = own.incoming_path();
-        let file = Arc::new(blocking(move || File::create(path)).await?);
-        loop {
-            let part = timeout(PART_TIMEOUT, parts.message()).await.unwrap_or(Ok(None))?;
-            let data = part.ok_or_else(|| Status::aborted("the copy is cut short"))?.data;
-            let file = file.clone();
-            if data.is_empty() {
-                return Ok(blocking(move || file.sync_all()).await?);
-            }
-            blocking(move || (&*file).write_all(&data)).await?;
-        }
+        let file = copies::receive(parts, blocking(move || File::create(path)).await?).await?;
+        Ok(blocking(move || file.sync_all()).await?)
     }
 }
 

@@ -21,6 +21,7 @@ use super::state::State;
 use super::wire::{self, RaftState};
 use super::{Disk, LogId, NODE_KEY, Raft, chunks, election};
 use crate::archive::Archive;
+use crate::content::ContentStore;
 use crate::{Config, Error, FORMAT};
 
 const BOOTSTRAP_RETRY: Duration = Duration::from_millis(200);
@@ -28,6 +29,8 @@ const BOOTSTRAP_RETRY: Duration = Duration::from_millis(200);
 pub(crate) struct Group {
     pub(super) node: u64,
     pub(super) network: Network,
+    pub(super) content_network: Network,
+    pub(super) content: Arc<ContentStore>,
     pub(super) election_timeout: Duration,
     pub(super) raft: OnceLock<Raft>,
     pub(super) peers: Vec<String>,
@@ -67,7 +70,7 @@ impl Group {
         store: Arc<Store>,
         entries: &[Entry],
         token_cache: Arc<crate::access::TokenCache>,
-        archive: Option<Arc<Archive>>,
+        (archive, content): (Option<Arc<Archive>>, Arc<ContentStore>),
         failures: mpsc::UnboundedSender<Error>,
     ) -> Result<(Arc<Self>, RaftState), Error> {
         let own = RaftState::read(entries).map_err(Error::damaged(&store))?;
@@ -77,6 +80,8 @@ impl Group {
         Store::commit(&store, batch)?;
         let group = Self {
             node,
+            content_network: network.apart(),
+            content,
             network,
             election_timeout: config.election_timeout,
             raft: OnceLock::new(),
@@ -293,6 +298,7 @@ impl Group {
             members: membership.iter().flat_map(|it| it.nodes()).map(|(&node, _)| node).collect(),
             secrets_key_ids: self.network.keyring.ids(),
             archive_position: self.archive().map(|it| it.position()),
+            content_fingerprint: Some(self.content.fingerprint()),
         }
     }
 

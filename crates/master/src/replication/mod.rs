@@ -8,6 +8,8 @@ mod archives;
 mod bootstrap;
 mod catch_up;
 mod chunks;
+mod content;
+mod copies;
 mod election;
 mod group;
 mod log;
@@ -23,6 +25,7 @@ use allot_proto::store::Changes;
 use allot_store::{Entry, Store};
 use openraft::BasicNode;
 
+pub(crate) use self::content::{ContentPeer, Search};
 pub(crate) use self::group::{Group, GroupStatus, RaftTerm};
 pub(crate) use self::members::MEMBERS;
 pub(crate) use self::network::Network;

@@ -46,6 +46,11 @@ impl Network {
         Self { channels: Arc::default(), tls, users, keyring }
     }
 
+    /// The same network, with connections of its own.
+    pub(super) fn apart(&self) -> Self {
+        Self { channels: Arc::default(), ..self.clone() }
+    }
+
     fn client(&self, address: &str) -> Result<ReplicationClient<Channel>, Status> {
         let mut channels = self.channels.lock();
         if let Some(channel) = channels.get(address) {

@@ -1,14 +1,17 @@
-//! The Raft calls that this member serves to the others.
+//! The calls that this member serves to the others.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use allot_proto::store::replication_server::{Replication, ReplicationServer};
 use allot_proto::store::{self as stored, Addressee};
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, VoteRequest};
 use tonic::{Request, Response, Status, Streaming};
 
+use super::content::{KEYS_PER_MESSAGE, read_key, read_keys, write_keys};
 use super::{Group, RAFT_PREFIX, Raft, state, wire};
 use crate::FORMAT;
+use crate::content::on_disk;
 use crate::services::{Answer, streams};
 
 /// Far above the size of a request, which exceeds its target size by at most one record.
@@ -70,7 +73,10 @@ impl Service {
 
 #[tonic::async_trait]
 impl Replication for Service {
-    type CopyArchiveStream = streams::Stream<stored::ArchivePart>;
+    type CopyArchiveStream = streams::Stream<stored::FilePart>;
+    type CopyContentStream = streams::Stream<stored::FilePart>;
+    type ListContentStream =
+        tokio_stream::Iter<std::vec::IntoIter<Result<stored::ContentKeys, Status>>>;
 
     async fn copy_archive(
         &self,
@@ -78,7 +84,61 @@ impl Replication for Service {
     ) -> Answer<Self::CopyArchiveStream> {
         let archive = self.0.archive().ok_or_else(|| stopped("it keeps no archive"))?;
         let parts = archive.freeze().await?.parts().chain([Ok(Vec::new())]);
-        Ok(Response::new(streams::of_parts(parts, |data| stored::ArchivePart { data })))
+        Ok(Response::new(streams::of_parts(parts, |data| stored::FilePart { data })))
+    }
+
+    async fn list_content(
+        &self,
+        request: Request<stored::ContentKeys>,
+    ) -> Answer<Self::ListContentStream> {
+        let store = &self.0.content;
+        let mut keys = read_keys(request.into_inner())?;
+        if keys.is_empty() {
+            keys.extend(store.list().into_keys());
+        } else {
+            keys.retain(|key| store.has(key));
+        }
+        let pages = Vec::from_iter(keys.chunks(KEYS_PER_MESSAGE).map(write_keys).map(Ok));
+        Ok(Response::new(tokio_stream::iter(pages)))
+    }
+
+    async fn copy_content(
+        &self,
+        request: Request<stored::CopyContentRequest>,
+    ) -> Answer<Self::CopyContentStream> {
+        let key = read_key(request.into_inner().key)?;
+        if !self.0.content.has(&key) {
+            return Err(Status::not_found("it no longer has the content"));
+        }
+        let parts = self.0.content.parts(key, 0).chain([Ok(Vec::new())]);
+        Ok(Response::new(streams::of_parts(parts, |data| stored::FilePart { data })))
+    }
+
+    async fn hold_content(
+        &self,
+        request: Request<stored::HoldContentRequest>,
+    ) -> Answer<stored::HoldContentResponse> {
+        let stored::HoldContentRequest { to, key, from } = request.into_inner();
+        check_addressee(to, self.0.node, FORMAT.version)?;
+        let key = read_key(key)?;
+        let store = self.0.content.clone();
+        let held = key.clone();
+        if !on_disk(move || store.touch(&held, SystemTime::now())).await? {
+            // A copy needs no node id, because the bytes are verified.
+            self.0.content_peer(0, from).copy(key).await?;
+        }
+        Ok(Response::new(stored::HoldContentResponse {}))
+    }
+
+    async fn remove_content(
+        &self,
+        request: Request<stored::ContentKeys>,
+    ) -> Answer<stored::RemoveContentResponse> {
+        let keys = read_keys(request.into_inner())?;
+        let store = self.0.content.clone();
+        let remove = move |key| store.remove_unless_leased(&key, SystemTime::now()).map(drop);
+        on_disk(move || keys.into_iter().try_for_each(remove)).await?;
+        Ok(Response::new(stored::RemoveContentResponse {}))
     }
 
     async fn greet(&self, _: Request<stored::GreetRequest>) -> Answer<stored::Greeting> {

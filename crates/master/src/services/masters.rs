@@ -10,6 +10,7 @@ use tonic::{Request, Response, Status};
 use super::{Answer, invalid, streams};
 use crate::access::Caller;
 use crate::archive;
+use crate::content::{ContentKeeper, on_disk};
 use crate::engine_handle::EngineHandle;
 use crate::replication::{self, Group, RaftTerm};
 
@@ -50,6 +51,7 @@ pub(crate) struct MastersService {
     pub(crate) address: String,
     pub(crate) records: Records,
     engine: Option<EngineHandle>,
+    content: Option<ContentKeeper>,
     backups: Arc<Semaphore>,
 }
 
@@ -58,9 +60,17 @@ impl MastersService {
         group: Option<Arc<Group>>,
         address: String,
         records: Records,
-        engine: Option<EngineHandle>,
+        leading: Option<(EngineHandle, ContentKeeper)>,
     ) -> Self {
-        Self { group, address, records, engine, backups: Arc::new(Semaphore::new(BACKUPS)) }
+        let (engine, content) = leading.unzip();
+        Self {
+            group,
+            address,
+            records,
+            engine,
+            content,
+            backups: Arc::new(Semaphore::new(BACKUPS)),
+        }
     }
 
     /// Records an action in the process's log and in the event log. A leader that has just removed
@@ -85,6 +95,9 @@ impl MastersService {
                  others with the same list and empty data directories",
             )
         })?;
+        if let Some(content) = self.content.as_ref().filter(|_| !adds) {
+            content.check_removal(address).await?;
+        }
         group.change(address.clone(), adds).await?;
         let (what, verb) =
             if adds { ("add_master", "added") } else { ("remove_master", "removed") };
@@ -153,9 +166,12 @@ impl Masters for MastersService {
         if archive.as_ref().is_some_and(|it| Some(it.position) < archive::first_in(&records)) {
             return Err(Status::unavailable("the leader's archive is behind; try again later"));
         }
+        let content = self.content.as_ref().ok_or_else(crate::engine_handle::stopping)?;
+        content.catch_up().await?;
         self.log(Caller::of(&request)?, "save_backup", "read a backup".into()).await;
         let archive = archive.map(|it| (it.length, it.parts()));
-        let parts = crate::backup::parts(records, archive);
+        let store = content.store.clone();
+        let parts = on_disk(move || Ok(crate::backup::parts(records, archive, store))).await?;
         Ok(Response::new(streams::of_parts(parts, move |data| {
             let _held_by_the_stream = &turn;
             v1::BackupPart { data }

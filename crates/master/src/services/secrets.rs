@@ -11,7 +11,7 @@ use allot_model::{
 use allot_proto::v1::{self, secrets_server::Secrets};
 use tonic::{Request, Response, Status};
 
-use super::{Answer, invalid};
+use super::{Answer, invalid, owner_in};
 use crate::access::{Caller, wall_clock};
 use crate::engine_handle::EngineHandle;
 use crate::secrets::Delivery;
@@ -24,24 +24,6 @@ pub(crate) struct SecretsService {
 
 fn principal_of(caller: &Caller) -> Option<Principal> {
     caller.grant().map(|it| it.principal.clone())
-}
-
-/// The owner that a request names, if the caller may act for it.
-fn owner_in(caller: &Caller, text: &str) -> Result<Option<Principal>, Status> {
-    let owner = match text {
-        "" => return Ok(principal_of(caller)),
-        "-" => None,
-        name => Some(name.parse().map_err(invalid)?),
-    };
-    match caller.grant() {
-        Some(grant) if !grant.may_manage(owner.as_ref()) => {
-            Err(Status::permission_denied("only an admin may name another principal's secrets"))
-        }
-        None if owner.is_some() => Err(Status::failed_precondition(
-            "this master has no credentials, so its secrets have no owners; leave out --owner",
-        )),
-        _ => Ok(owner),
-    }
 }
 
 impl SecretsService {
@@ -99,7 +81,7 @@ impl Secrets for SecretsService {
         let caller = Caller::of(&request)?;
         let v1::SetSecretRequest { name, owner, value } = request.into_inner();
         let name = name.parse().map_err(invalid)?;
-        let owner = owner_in(&caller, &owner)?;
+        let owner = owner_in(&caller, &owner, "secrets")?;
         let value = SecretValue::new(value);
         value.validate().map_err(invalid)?;
         let secret = self.delivery.keyring.encrypt(owner, name, &value, wall_clock());
@@ -138,7 +120,7 @@ impl Secrets for SecretsService {
         let caller = Caller::of(&request)?;
         let v1::RemoveSecretRequest { name, owner } = request.into_inner();
         let name = name.parse().map_err(invalid)?;
-        let owner = owner_in(&caller, &owner)?;
+        let owner = owner_in(&caller, &owner, "secrets")?;
         match self
             .engine
             .command(caller.on_behalf(Command::RemoveSecret { owner, name }), 0)
@@ -155,7 +137,7 @@ impl Secrets for SecretsService {
     ) -> Answer<v1::CheckSecretsResponse> {
         let caller = Caller::of(&request)?;
         let v1::CheckSecretsRequest { owner, secrets, login } = request.into_inner();
-        let owner = owner_in(&caller, &owner)?;
+        let owner = owner_in(&caller, &owner, "secrets")?;
         Invalid::unless_within("secrets", secrets.len(), limits::TASK_SECRETS).map_err(invalid)?;
         let secrets = secrets.into_iter().map(TryInto::try_into).collect::<Result<_, _>>();
         let login = login.map(|it| it.parse()).transpose().map_err(invalid)?;

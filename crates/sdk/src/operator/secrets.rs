@@ -20,7 +20,7 @@ pub enum SecretOwner {
 }
 
 impl SecretOwner {
-    fn text(&self) -> String {
+    pub(super) fn text(&self) -> String {
         match self {
             Self::Own => String::new(),
             Self::Principal(principal) => principal.to_string(),

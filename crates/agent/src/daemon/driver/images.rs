@@ -1,4 +1,5 @@
-//! The driver's part in images: every order passes through them on its way to the task table.
+//! The driver's part in images and stored content: every order passes through `Images` on its way
+//! to the task table.
 
 use allot_model::agent::{Order, Report};
 
@@ -8,7 +9,9 @@ impl Driver {
     pub(super) fn on_order(&mut self, order: Order) {
         let components = &mut self.components;
         let launched = match &order {
-            Order::Launch(it) if it.task.image.is_some() => Some(it.task.id.clone()),
+            Order::Launch(it) if it.task.image.is_some() || it.task.needs().content => {
+                Some(it.task.id.clone())
+            }
             _ => None,
         };
         components.images.on_order(order, &components.table, &components.launcher);
@@ -20,6 +23,9 @@ impl Driver {
     }
 
     pub(super) fn on_images_changed(&mut self) {
+        for launch in std::mem::take(&mut self.components.images.resumed) {
+            self.on_order(Order::Launch(Box::new(launch)));
+        }
         if let Some(report) = self.components.images.report()
             && let Some(session) = &self.session
         {

@@ -87,7 +87,7 @@ impl Driver {
 
     pub(super) fn apply_order(&mut self, order: Order, image: Prepared) {
         let cached = image.as_ref().ok().cloned().flatten();
-        let Components { table, launcher, conditions, info, user_principals, .. } =
+        let Components { table, launcher, conditions, info, user_principals, images, .. } =
             &mut self.components;
         let plan = |assignment: Assignment| {
             // The launch was already on its way when the agent was set aside.
@@ -95,10 +95,14 @@ impl Driver {
                 return Err(Rejection::agent_fault(format!("the agent is set aside: {why}")));
             }
             let principal = assignment.origin.as_ref().and_then(|it| it.principal.clone());
-            let plan = launcher.plan(assignment, image?.as_ref().map(|it| &it.image))?;
+            let id = assignment.task.id.clone();
+            let mut plan = launcher.plan(assignment, image?.as_ref().map(|it| &it.image))?;
             if let Some(principal) = principal {
                 let exclusive = info.containment.one_principal_per_user;
                 user_principals.claim(&plan.launch.user_name, &principal, exclusive)?;
+            }
+            if let Some(files) = &mut plan.launch.files {
+                images.content.admit_downloads(files, &id);
             }
             Ok(plan)
         };

@@ -209,7 +209,10 @@ impl Driver {
                     self.report_condition();
                     Ok(())
                 }
-                result = self.components.housekeeper.round(&mut self.components.table, &self.components.conditions) => result,
+                result = self.components.housekeeper.round(&mut self.components.table, &self.components.conditions) => {
+                    self.components.images.release_content(&self.components.table);
+                    result
+                }
                 done = self.components.volumes.next() => done.map(|it| self.components.volumes.on_done(&mut self.components.table, it)),
                 () = until(commit_at) => Ok(()),
             };

@@ -9,7 +9,7 @@ use tracing::warn;
 use super::{Components, Driver};
 use crate::Error;
 use crate::daemon::health::launches::is_probe;
-use crate::formats::{Notice, Request};
+use crate::formats::{Cause, Notice, Request};
 use crate::host::clock;
 use crate::runtime::supervisor::client::Client;
 use crate::runtime::supervisor::framing::VERSION;
@@ -42,7 +42,7 @@ impl Driver {
 
     /// Does the daemon's own part, and passes the notice on to the table.
     fn on_notice(&mut self, notice: Notice) -> Result<(), Error> {
-        let Components { table, housekeeper, conditions, .. } = &mut self.components;
+        let Components { table, housekeeper, conditions, images, .. } = &mut self.components;
         match &notice {
             Notice::TaskList(list) if list.version != VERSION => {
                 return Err(Error::SupervisorVersion { found: list.version, supported: VERSION });
@@ -69,7 +69,12 @@ impl Driver {
                 table.effects.discard.extend(end.id.parse());
                 return Ok(());
             }
-            Notice::Ended(end) => self.launch_monitor.task_ended(end),
+            Notice::Ended(end) => {
+                self.launch_monitor.task_ended(end);
+                if end.cause() == Cause::Fault {
+                    images.content.distrust_entries_of(&end.id);
+                }
+            }
             Notice::Stuck(id) => housekeeper.stuck(id.clone(), conditions),
             Notice::Wrote(id) => self.reads.wake(id, table.has_ended(id)),
             Notice::Started(_) | Notice::Returned(_) | Notice::Exiting(()) => {}

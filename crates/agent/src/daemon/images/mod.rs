@@ -1,9 +1,11 @@
-//! Holds back each launch until its image is in the cache, and tells the master how the pulls go.
+//! Holds back each launch until its stored content and then its image are in their caches, and tells
+//! the master how the transfers and pulls go.
 //!
 //! A waiting launch is only in memory, and the task table has not seen it. So it is in no
 //! registration, and the master sends it again to an agent that has restarted or reconnected.
 
 pub(crate) mod resolves;
+mod transfers;
 mod workers;
 
 use std::collections::{BTreeMap, HashMap};
@@ -13,15 +15,19 @@ use std::time::Duration;
 
 use allot_model::agent::{Assignment, Order};
 use allot_model::{ImageReport, Outcome, Reason, TaskId, Volume};
-use tokio::sync::mpsc;
+use allot_proto::Dialer;
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::info;
 
+use self::transfers::{TRANSFERS, Transfer};
 use self::workers::Workers;
 use crate::daemon::launch::Launcher;
 use crate::host::users::User;
 use crate::image::{Cache, Cached, Failure, Fault, OpenFile, Patience, Progress, Pull, Wanted};
 use crate::runtime::containment::open_as_task;
+use crate::sandbox::content::{ContentCache, name_of_stored};
 use crate::tasks::{Rejection, TaskTable, check_task};
 
 /// How long a framework's further tasks get the digest that a tag had for its first.
@@ -40,25 +46,38 @@ const UNPINNED: Patience = Patience { when_unreachable: Duration::from_secs(10),
 /// The image for a launch, or `None` if it needs none.
 pub(crate) type Prepared = Result<Option<Arc<Cached>>, Rejection>;
 
-type Finished = (String, Arc<Progress>, Result<Arc<Cached>, Failure>);
+type Finished = (String, Arc<Progress>, Done);
+
+enum Done {
+    Pull(Result<Arc<Cached>, Failure>),
+    Transfer(Result<(), transfers::Failure>),
+}
 
 pub(crate) struct Images {
     pub cache: Arc<Cache>,
+    pub content: Arc<ContentCache>,
+    /// Set before the first order arrives.
+    pub dialer: Option<Arc<Dialer>>,
+    /// The launches whose transfer has ended. Each must be ordered again, as it may need more.
+    pub resumed: Vec<Assignment>,
     /// The orders that may go to the task table now, in order.
     pub ready: Vec<(Order, Prepared)>,
-    /// By the tenant's scope and the digest, or else by the scope, the framework and the tag.
+    /// By the tenant's scope and the digest, or else by the scope, the framework and the tag. A
+    /// transfer is here too, by the name of its entry in the cache.
     pulls: BTreeMap<String, Waited>,
     pull_of: HashMap<TaskId, String>,
     /// The digest that each recent pull of a tag has found, by the pull's key.
     tags: HashMap<String, (String, Instant)>,
     workers: Workers,
+    /// The slots for transfers: of each tenant, and of all together.
+    transfer_slots: (Workers, Arc<Semaphore>),
     finished: (mpsc::UnboundedSender<Finished>, mpsc::UnboundedReceiver<Finished>),
     /// What the master knows, and the version of the cache that it reflects.
     reported: (ImageReport, Option<u64>),
     next_report: Instant,
 }
 
-/// A pull, and the launches that wait for it. Dropping it cancels the pull.
+/// A pull or a transfer, and the launches that wait for it. Dropping it cancels the work.
 struct Waited {
     reference: String,
     is_pinned: bool,
@@ -67,6 +86,17 @@ struct Waited {
     launches: Vec<Assignment>,
     /// Set when a new registration has emptied `launches`.
     emptied_at: Option<Instant>,
+    /// Set for a transfer: the task for which it asks the master, and the work itself.
+    transfer: Option<(watch::Sender<TaskId>, JoinSet<()>)>,
+}
+
+impl Waited {
+    /// Call this when `launches` has changed.
+    fn name_a_task(&self) {
+        if let Some(((task, _), launch)) = self.transfer.as_ref().zip(self.launches.first()) {
+            task.send_replace(launch.task.id.clone());
+        }
+    }
 }
 
 impl Drop for Waited {
@@ -81,9 +111,13 @@ enum Readiness {
 }
 
 impl Images {
-    pub fn new(cache: Arc<Cache>) -> Self {
+    pub fn new(cache: Arc<Cache>, content: Arc<ContentCache>) -> Self {
         Self {
             cache,
+            content,
+            dialer: None,
+            resumed: Vec::new(),
+            transfer_slots: (Workers::default(), Semaphore::new(TRANSFERS).into()),
             ready: Vec::new(),
             pulls: BTreeMap::new(),
             pull_of: HashMap::new(),
@@ -103,6 +137,14 @@ impl Images {
         !self.pull_of.is_empty()
     }
 
+    /// Lets the cache evict the content of the tasks that have started or ended.
+    pub fn release_content(&self, table: &TaskTable) {
+        self.content.retain_users(|id| {
+            let record = table.task(id.as_str()).map(|it| it.record);
+            self.is_waiting(id.as_str()) || record.is_some_and(|it| !it.started && !it.ended)
+        });
+    }
+
     /// Moves the order to `ready`, unless it is a launch that must wait.
     pub fn on_order(&mut self, order: Order, table: &TaskTable, launcher: &Launcher) {
         match order {
@@ -113,6 +155,7 @@ impl Images {
                     waited.emptied_at = None;
                     self.pull_of.insert(it.task.id.clone(), key);
                     waited.launches.push(*it);
+                    waited.name_a_task();
                 }
                 Ok(Readiness::Ready(image)) => self.ready.push((Order::Launch(it), Ok(image))),
                 Err(rejection) => self.ready.push((Order::Launch(it), Err(rejection))),
@@ -133,15 +176,19 @@ impl Images {
         launcher: &Launcher,
     ) -> Result<Readiness, Rejection> {
         let Assignment { task, framework, origin, secrets, .. } = assignment;
-        let Some(image) = &task.image else {
+        if task.image.is_none() && !task.needs().content {
             let executors_pull = task.executor().and_then(|it| self.pull_of.get(it)).cloned();
             return Ok(executors_pull.map_or(Readiness::Ready(None), Readiness::WaitsFor));
-        };
+        }
         if table.has_ended(task.id.as_str()).is_some() {
             return Err(Rejection::reused_id());
         }
         check_task(task, launcher.enforces)?;
         let user = launcher.user_for(task)?;
+        if let Some(key) = self.transfer_for(assignment)? {
+            return Ok(Readiness::WaitsFor(key));
+        }
+        let Some(image) = &task.image else { return Ok(Readiness::Ready(None)) };
         let principal = origin.as_ref().and_then(|it| it.principal.as_ref());
         let wanted = Wanted::new(image, principal.map_or("", |it| it.as_str()), &user.name)
             .map_err(|why| Rejection::new(Outcome::Failed, Reason::InvalidTask, why.to_string()))?;
@@ -173,6 +220,7 @@ impl Images {
                 progress: pull.progress.clone(),
                 launches: Vec::new(),
                 emptied_at: None,
+                transfer: None,
             };
             self.start(key.clone(), tenant, pull);
             self.pulls.insert(key.clone(), waited);
@@ -180,11 +228,58 @@ impl Images {
         Ok(Readiness::WaitsFor(key))
     }
 
+    /// The key of the transfer that the launch must wait for, if it lacks some content.
+    fn transfer_for(&mut self, assignment: &Assignment) -> Result<Option<String>, Rejection> {
+        let Assignment { task, framework, origin, .. } = assignment;
+        let owner = origin.as_ref().and_then(|it| it.principal.as_ref());
+        let named = task.content().map(|id| (name_of_stored(owner, id), id));
+        // All that is here already is kept for the task, and not only what comes before a gap.
+        let lacking =
+            Vec::from_iter(named.filter(|(name, _)| !self.content.acquire(name, &task.id)));
+        let Some((name, id)) = lacking.into_iter().next() else { return Ok(None) };
+        if self.pulls.contains_key(&name) {
+            return Ok(Some(name));
+        }
+        let (named_task, waiting_task) = watch::channel(task.id.clone());
+        let transfer = Transfer {
+            dialer: self
+                .dialer
+                .clone()
+                .ok_or_else(|| Rejection::agent_fault("it has no master"))?,
+            content: self.content.clone(),
+            images: self.cache.clone(),
+            id,
+            name: name.clone(),
+            task: waiting_task,
+            progress: Arc::default(),
+        };
+        let tenant = owner.map_or(framework.as_str(), |it| it.as_str());
+        let limits = [self.transfer_slots.0.slots_of(tenant), self.transfer_slots.1.clone()];
+        let progress = transfer.progress.clone();
+        let finished = self.finished.0.clone();
+        let mut work = JoinSet::new();
+        work.spawn(async move {
+            let key = transfer.name.clone();
+            let progress = transfer.progress.clone();
+            let _ = finished.send((key, progress, Done::Transfer(transfer.run(limits).await)));
+        });
+        let waited = Waited {
+            reference: name.clone(),
+            is_pinned: true,
+            progress,
+            launches: Vec::new(),
+            emptied_at: None,
+            transfer: Some((named_task, work)),
+        };
+        self.pulls.insert(name.clone(), waited);
+        Ok(Some(name))
+    }
+
     fn start(&mut self, key: String, tenant: &str, pull: Pull) {
         let progress = pull.progress.clone();
         let work = self.workers.run(tenant, pull, Pull::run);
         let finished = self.finished.0.clone();
-        tokio::spawn(async move { _ = finished.send((key, progress, work.await)) });
+        tokio::spawn(async move { _ = finished.send((key, progress, Done::Pull(work.await))) });
     }
 
     /// Replaces the record of a volume in the launches that wait, which this news has overtaken.
@@ -202,6 +297,7 @@ impl Images {
         let is_affected =
             |it: &mut Assignment| it.task.id == *task || it.task.executor() == Some(task);
         let affected = Vec::from_iter(waited.launches.extract_if(.., is_affected));
+        waited.name_a_task();
         if waited.launches.is_empty() {
             self.pulls.remove(&key);
         }
@@ -252,13 +348,24 @@ impl Images {
         }
     }
 
-    fn on_finished(&mut self, (key, progress, result): Finished) {
+    fn on_finished(&mut self, (key, progress, done): Finished) {
         // A cancelled pull may have been replaced by another of the same image.
         let is_wanted = self.pulls.get(&key).is_some_and(|it| Arc::ptr_eq(&it.progress, &progress));
-        let Some(waited) = is_wanted.then(|| self.pulls.remove(&key)).flatten() else { return };
-        let reference = &waited.reference;
-        match result {
-            Ok(cached) => {
+        let Some(mut waited) = is_wanted.then(|| self.pulls.remove(&key)).flatten() else { return };
+        let reference = waited.reference.clone();
+        match done {
+            Done::Transfer(Ok(())) => {
+                waited.launches.iter().for_each(|it| drop(self.pull_of.remove(&it.task.id)));
+                self.resumed.append(&mut waited.launches);
+            }
+            Done::Transfer(Err((outcome, why))) => {
+                let message = format!("cannot fetch a file that was sent with the task: {why}");
+                info!("{}", message.escape_debug());
+                self.release(waited, || {
+                    Err(Rejection::new(outcome, Reason::FetchFailed, &message))
+                });
+            }
+            Done::Pull(Ok(cached)) => {
                 info!("image {reference} is in the cache, as {}", cached.digest);
                 // The master should know before it places the next task.
                 self.next_report = Instant::now();
@@ -266,7 +373,7 @@ impl Images {
                 self.tags.insert(key, (cached.digest.clone(), Instant::now()));
                 self.release(waited, || Ok(Some(cached.clone())));
             }
-            Err(Failure { fault, message }) => {
+            Done::Pull(Err(Failure { fault, message })) => {
                 let message = format!("cannot pull {reference}: {message}");
                 info!("{}", message.escape_debug());
                 // If the image was pinned, then some agent has found it suitable.
@@ -292,7 +399,10 @@ impl Images {
         self.next_report = now + REPORT_INTERVAL;
         self.pulls.retain(|_, it| it.emptied_at.is_none_or(|at| now < at + RESEND_TIMEOUT));
         let describe = |waited: &Waited| allot_model::Pull {
-            progress: format!("pulling {}: {}", waited.reference, waited.progress.describe()),
+            progress: match waited.transfer {
+                Some(_) => format!("fetching files: {}", waited.progress.describe()),
+                None => format!("pulling {}: {}", waited.reference, waited.progress.describe()),
+            },
             tasks: waited.launches.iter().map(|it| it.task.id.clone()).collect(),
         };
         let pulls =

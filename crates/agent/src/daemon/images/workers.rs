@@ -16,18 +16,22 @@ const PER_TENANT: usize = 6;
 pub(super) struct Workers(HashMap<String, Weak<Semaphore>>);
 
 impl Workers {
+    pub fn slots_of(&mut self, tenant: &str) -> Arc<Semaphore> {
+        self.0.get(tenant).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let slots = Arc::new(Semaphore::new(PER_TENANT));
+            self.0.retain(|_, slots| slots.strong_count() > 0);
+            self.0.insert(tenant.into(), Arc::downgrade(&slots));
+            slots
+        })
+    }
+
     pub fn run<T: Send + 'static>(
         &mut self,
         tenant: &str,
         pull: Pull,
         work: fn(&Pull) -> Result<T, Failure>,
     ) -> impl Future<Output = Result<T, Failure>> + use<T> {
-        let slots = self.0.get(tenant).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let slots = Arc::new(Semaphore::new(PER_TENANT));
-            self.0.retain(|_, slots| slots.strong_count() > 0);
-            self.0.insert(tenant.into(), Arc::downgrade(&slots));
-            slots
-        });
+        let slots = self.slots_of(tenant);
         async move {
             let why = format!("waiting for {PER_TENANT} other pulls of the same owner");
             pull.progress.set_delay(Some(why));

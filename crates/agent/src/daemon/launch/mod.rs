@@ -3,6 +3,7 @@
 
 pub(crate) mod containment;
 mod environment;
+mod files;
 pub(crate) mod host_mounts;
 mod image;
 mod image_user;
@@ -16,12 +17,13 @@ use std::sync::Arc;
 use allot_model::agent::{AgentInfo, Assignment};
 use allot_model::{
     Enforcement, FrameworkName, Outcome, Probe, Quantities, Reason, Resources, TaskKind, TaskSpec,
+    output_path,
 };
 
 use self::containment::ContainmentSettings;
 use self::image::{ImageTask, InImage};
 use crate::daemon::gateway::{Environment, Gateway, GatewayLaunch};
-use crate::formats::{Containment, Files, HealthRecord, Launch, Limits, RunOptions};
+use crate::formats::{Containment, HealthRecord, Launch, Limits, RunOptions};
 use crate::host::devices;
 use crate::host::users::{User, Users};
 use crate::image::LocalImage;
@@ -61,7 +63,7 @@ impl Launcher {
     ) -> Result<LaunchPlan, Rejection> {
         let mut containment = self.containment_settings.as_ref().map(|it| it.plan(&assignment));
         volumes::add_binds(&assignment, containment.as_mut())?;
-        let Assignment { task, framework, resources, overhead, secrets, .. } = assignment;
+        let Assignment { task, framework, resources, overhead, secrets, origin, .. } = assignment;
         check_task(&task, self.enforces)?;
         if task.cpu_cap && !self.enforces.cpus {
             let why = "the task asks for a CPU cap, and this agent has no cgroups that limit cpus";
@@ -132,10 +134,9 @@ impl Launcher {
             disk => self.max_output.min(MIN_OUTPUT.max(disk / 2)),
         };
         let mut launch = Launch {
-            files: (!task.files.is_empty()).then(|| Files {
-                items: task.files.iter().cloned().map(Into::into).collect(),
-                disk_bytes: resources.amounts().disk_bytes(),
-            }),
+            files: None,
+            output_path: output_path::of_task(&task, &framework)
+                .map_err(|why| Rejection::bad_command(why.to_string()))?,
             id: task.id.to_string(),
             argv: image.as_ref().map_or(&task.command.argv, |it| &it.argv).clone(),
             program: task.command.program.clone(),
@@ -171,6 +172,8 @@ impl Launcher {
             containment,
         };
         secrets::add(&mut launch, &task.secrets, &secrets, &self.master_addresses)?;
+        let owner = origin.as_ref().and_then(|it| it.principal.as_ref());
+        launch.files = files::plan(&task, owner, &launch, resources.amounts().disk_bytes());
         let health = health_record(&task, &launch, &resources);
         Ok(LaunchPlan { launch, health })
     }

@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use allot_model::units::{MIB, format_size_rounded};
+use allot_model::units::format_size_rounded;
 use tracing::{debug, warn};
 
 use super::{Cache, Entry, Index, Tree};
@@ -19,8 +19,6 @@ use crate::sandbox::space::Space;
 /// A tree is kept at least this long after its last use, so that it outlasts the pause between
 /// two tasks. A last use is also written to the disk at most this often.
 const MIN_KEPT: Duration = Duration::from_secs(60);
-/// Pulls stop this far above the reserve, since each checks the disk only now and then.
-const MARGIN: u64 = 256 * MIB;
 
 pub(super) fn remove(dir: &TreeDir) {
     if let Err(error) = dir.remove() {
@@ -62,10 +60,10 @@ impl Cache {
 
     /// Evicts until a pull may write this many bytes, and a little more. A pull never uses the
     /// agent's reserve, because other tenants' results would be removed to restore it.
-    pub(in crate::image) fn make_room(&self, bytes: u64) -> Result<(), Failure> {
+    pub fn make_room(&self, bytes: u64) -> Result<(), Failure> {
         loop {
-            let Space { free, total } = self.space();
-            let kept = self.reserve.min(total / 2) + MARGIN.min(total / 16);
+            let space @ Space { free, .. } = self.space();
+            let kept = space.kept_from_caches(self.reserve);
             if free.saturating_sub(bytes) >= kept {
                 return Ok(());
             }

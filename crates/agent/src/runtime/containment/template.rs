@@ -1,5 +1,6 @@
 //! Builds a cell's template: a copy of the host's mounts, with some hidden, dropped or read-only.
-//! Each task gets a copy of the template, and only a fetcher runs in the template itself.
+//! Each task gets a copy of the template, and only a fetcher or an output writer runs in the template
+//! itself.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};

@@ -16,6 +16,8 @@ pub(crate) enum Step {
     Open(u16),
     /// Creating that mount's target, and mounting on it.
     Mount(u16),
+    /// Waiting for the output writer to open its file.
+    OpenOutput,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,9 +32,10 @@ impl Step {
     }
 
     /// A step is sent as its position in this list, and its mount's index.
-    fn all(index: u16) -> [Self; 8] {
+    fn all(index: u16) -> [Self; 9] {
         use Step::{
-            BecomeUser, ChangeDirectory, Contain, Execute, JoinCgroup, Mount, Open, Prepare,
+            BecomeUser, ChangeDirectory, Contain, Execute, JoinCgroup, Mount, Open, OpenOutput,
+            Prepare,
         };
         [
             JoinCgroup,
@@ -43,6 +46,7 @@ impl Step {
             Execute,
             Open(index),
             Mount(index),
+            OpenOutput,
         ]
     }
 }

@@ -1,6 +1,7 @@
 //! The one path by which a process becomes part of a task: cgroup, namespaces, user and attributes.
 //!
-//! A task's command, its fetcher, its health checks and `allot exec` all start through [`spawn`].
+//! A task's command, its fetcher, its output writer, its health checks and `allot exec` all start
+//! through [`spawn`].
 
 #![allow(unsafe_code)]
 

@@ -46,6 +46,8 @@ pub(crate) enum Mounts<'a> {
     Own(OwnMounts<'a>),
     /// For a later process, such as a health check.
     Live(&'a LiveMounts),
+    /// For a task's output writer, which stays in the cell's template.
+    Template,
 }
 
 /// The mounts of a task's running command, which may have moved into namespaces of its own making.
@@ -99,7 +101,7 @@ impl Namespaces<'_> {
         let Some(own) = own else {
             return in_helper(|| {
                 let user = match &self.mounts {
-                    Mounts::Own(_) => self.member,
+                    Mounts::Own(_) | Mounts::Template => self.member,
                     Mounts::Live(live) => live.user_namespace.as_fd(),
                 };
                 if !user_namespace().is_empty() {
@@ -124,6 +126,7 @@ impl Namespaces<'_> {
         let own = match &self.mounts {
             Mounts::Own(own) => own,
             Mounts::Live(live) => return setns(&live.namespace, CloneFlags::CLONE_NEWNS),
+            Mounts::Template => return setns(self.member, CloneFlags::CLONE_NEWNS),
         };
         setns(self.member, CloneFlags::CLONE_NEWNS)?;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
@@ -147,7 +150,7 @@ impl Namespaces<'_> {
     ) -> Result<(), Failure> {
         match &self.mounts {
             Mounts::Own(own) => own.binds.mount(self.member, own, sandbox, user),
-            Mounts::Live(_) => Ok(()),
+            Mounts::Live(_) | Mounts::Template => Ok(()),
         }
     }
 
@@ -155,7 +158,7 @@ impl Namespaces<'_> {
     pub fn binds(&self) -> Vec<Bind> {
         match &self.mounts {
             Mounts::Own(own) => own.binds.names.clone(),
-            Mounts::Live(_) => Vec::new(),
+            Mounts::Live(_) | Mounts::Template => Vec::new(),
         }
     }
 
@@ -164,6 +167,7 @@ impl Namespaces<'_> {
         match &self.mounts {
             Mounts::Own(own) => own.image,
             Mounts::Live(live) => live.image.as_ref().map(File::as_fd),
+            Mounts::Template => None,
         }
     }
 

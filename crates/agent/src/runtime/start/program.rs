@@ -27,6 +27,10 @@ pub(crate) struct Program<'a> {
     pub namespaces: Option<Namespaces<'a>>,
     /// Set if the task's files are to be fetched first.
     pub fetcher: Option<Fetcher<'a>>,
+    /// Descriptors that the fetcher, or else the program, gets under their own numbers.
+    pub passed: Vec<BorrowedFd<'a>>,
+    /// A pipe from the task's output writer. Nothing is executed until that has opened its file.
+    pub gate: Option<BorrowedFd<'a>>,
     /// `None` for `/dev/null`.
     pub stdin: Option<BorrowedFd<'a>>,
     /// Whether stdin is a terminal, which becomes the controlling terminal.
@@ -80,6 +84,8 @@ impl<'a> Program<'a> {
             user: launch.user.as_ref(),
             namespaces: None,
             fetcher: None,
+            passed: Vec::new(),
+            gate: None,
             stdin: None,
             has_terminal: false,
             exec_mark: None,

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
-use nix::fcntl::OFlag;
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 use nix::poll::PollFlags;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -69,7 +69,13 @@ pub(crate) fn spawn(
     let owns_cgroup = !join_files.lists.is_empty() && program.user.is_none_or(|user| user.uid == 0);
     let filter = program.namespaces.as_ref().map(|_| Filter::new(owns_cgroup));
     let namespaces = program.namespaces.as_ref();
-    let kept = namespaces.map(Namespaces::descriptors).unwrap_or_default();
+    let mut kept = namespaces.map(Namespaces::descriptors).unwrap_or_default();
+    kept.extend(program.passed.iter().chain(&program.gate).map(AsRawFd::as_raw_fd));
+    kept.sort_unstable();
+    let pass_descriptors = || {
+        let pass = |fd| fcntl(fd, FcntlArg::F_SETFD(FdFlag::empty())).map(drop);
+        program.passed.iter().try_for_each(pass).map_err(Step::Prepare.failed())
+    };
     let fetcher = program.fetcher.as_ref().map(|it| (it, pointers(&it.argv), pointers(&it.env)));
     let start = |status_writer: &mut RawFd| {
         // This opens a file in /proc, so it comes before the task's mounts and limits.
@@ -81,14 +87,18 @@ pub(crate) fn spawn(
             namespaces.join(&program.sandbox).map_err(Step::Contain.failed())?;
         }
         prepare(program, inherited, &kept, status_writer)?;
+        program.gate.map_or(Ok(()), await_output_writer)?;
         namespaces.map_or(Ok(()), |it| it.mount_binds(&program.sandbox, program.user))?;
         if let Some((fetcher, argv, env)) = &fetcher {
-            let become_fetcher = || execute(&fetcher.program, false, argv, env);
+            let become_fetcher =
+                || pass_descriptors().and_then(|()| execute(&fetcher.program, false, argv, env));
             let Some(namespaces) = namespaces.filter(|it| it.image().is_some()) else {
                 enter_task(program, filter.as_ref())?;
                 return become_fetcher();
             };
             fetch_for_image(program, namespaces.member, filter.as_ref(), become_fetcher)?;
+        } else {
+            pass_descriptors()?;
         }
         enter_task(program, filter.as_ref())?;
         execute_command(program, &argv, &env)
@@ -194,6 +204,18 @@ fn prepare(
         (1..=64).for_each(process::restore_default_action);
     }
     Ok(())
+}
+
+/// The writer sends the `errno` of opening its file, or 0. That may hang, so a kill must get through.
+fn await_output_writer(gate: BorrowedFd) -> Result<(), Failure> {
+    restore_signals()?;
+    let mut byte = [0];
+    let errno = match nix::unistd::read(gate, &mut byte) {
+        Ok(1) if byte == [0] => return Ok(()),
+        Ok(1) => Errno::from_raw(byte[0].into()),
+        _ => Errno::ECHILD,
+    };
+    Err(Failure { step: Step::OpenOutput, errno })
 }
 
 /// Runs the fetcher as a child, and waits for it. It needs the host's libraries and certificates,

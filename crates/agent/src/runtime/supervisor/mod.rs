@@ -21,6 +21,7 @@ mod start;
 mod task;
 mod tasks;
 mod upgrade;
+mod writer;
 
 use std::ffi::{CStr, OsString};
 use std::fs::File;
@@ -47,6 +48,9 @@ pub fn supervisor_main_if_requested() {
     let name = args.next();
     if name.as_ref().is_some_and(|name| name == crate::runtime::fetcher::NAME) {
         crate::runtime::fetcher::main();
+    }
+    if name.as_ref().is_some_and(|name| name == crate::runtime::output_writer::NAME) {
+        crate::runtime::output_writer::main(args);
     }
     if name.as_ref().is_some_and(|name| name.as_encoded_bytes() == init::NAME.to_bytes()) {
         init::main();

@@ -5,18 +5,19 @@ use std::fs::DirBuilder;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::Path;
 
 use nix::errno::Errno;
 
 use super::output::Output;
-use crate::formats::{Bind, Cause, End, Launch, Root};
+use super::writer;
+use crate::formats::{Bind, Cause, End, Launch, OutputWriter, Root};
 use crate::runtime::cgroups::{Group, JoinFiles};
 use crate::runtime::containment::Cells;
 use crate::runtime::fetcher::{self, FetchRequest};
 use crate::runtime::start::{self, Failure, Fetcher, Inherited, Namespaces, Program, Step};
 use crate::runtime::stdin::StdinWriter;
-use crate::sandbox::data_dir::Stream;
+use crate::sandbox::content::passing;
+use crate::sandbox::data_dir::{DataDir, Stream};
 use crate::sandbox::fetch::FetchResult;
 use crate::sandbox::sandboxes::{self, TEMP_DIR};
 
@@ -26,6 +27,7 @@ pub(super) struct Child {
     pub pending_exec: PendingExec,
     pub outputs: [Output; 2],
     pub stdin: Option<StdinWriter>,
+    pub writer: Option<OutputWriter>,
 }
 
 /// What is needed to learn whether the exec succeeded, and to explain a failure.
@@ -33,6 +35,8 @@ pub(crate) struct PendingExec {
     pub status_pipe: OwnedFd,
     /// Set if the task has files to fetch.
     pub fetch_request: Option<FetchRequest>,
+    /// Set if it has an output writer: that one's status pipe, and the path of its file.
+    writer: Option<(OwnedFd, String)>,
     program: String,
     /// The `PATH` that is searched, if the program is not given by its path.
     search: Option<String>,
@@ -45,12 +49,13 @@ pub(crate) struct PendingExec {
 /// An error here is the machine's fault. A bad command shows up later, in [`PendingExec`].
 pub(super) fn start(
     launch: &Launch,
-    sandbox: &Path,
+    dir: &DataDir,
     group: Option<&Group>,
     inherited: &Inherited,
     cells: &mut Cells,
 ) -> Result<Child, String> {
     let user = launch.user.as_ref();
+    let sandbox = &dir.sandbox(&launch.id);
     // Other tasks never see the sandbox of a task in an image, but its own other users must.
     let mode = if image_of(launch).is_some_and(Root::may_change_user) { 0o755 } else { 0o700 };
     // This must come first, because recovery assumes that a task without a sandbox never started.
@@ -79,7 +84,7 @@ pub(super) fn start(
         None => Ok(JoinFiles::default()),
     };
     let join_files = join_files.map_err(|error| error.to_string())?;
-    spawn(launch, sandbox, &join_files, namespaces, inherited)
+    spawn(launch, dir, &join_files, namespaces, inherited)
         .map_err(|error| format!("cannot start a process: {error}"))
 }
 
@@ -87,18 +92,32 @@ fn image_of(launch: &Launch) -> Option<&Root> {
     launch.containment.as_ref()?.root.as_ref()
 }
 
+/// The request for the task's fetcher, and the descriptors that it names.
+fn fetch_request(
+    launch: &Launch,
+    dir: &DataDir,
+) -> io::Result<(Option<FetchRequest>, Vec<OwnedFd>)> {
+    let Some(files) = &launch.files else { return Ok((None, Vec::new())) };
+    let mut files = files.clone();
+    let passed = passing::open(dir, &launch.id, &mut files)?;
+    Ok((Some(FetchRequest::new(&Launch { files: Some(files), ..launch.clone() })?), passed))
+}
+
 fn spawn(
     launch: &Launch,
-    sandbox: &Path,
+    dir: &DataDir,
     join_files: &JoinFiles,
     namespaces: Option<Namespaces>,
     inherited: &Inherited,
 ) -> io::Result<Child> {
-    let fetch_request = launch.files.is_some().then(|| FetchRequest::new(launch)).transpose()?;
+    let (fetch_request, passed) = fetch_request(launch, dir)?;
     let user = launch.user.as_ref();
+    // Only root may look at the descriptors of a contained output writer.
+    let are_pipes_hidden =
+        launch.output_path.is_some() && namespaces.is_some() && !nix::unistd::geteuid().is_root();
     let open = |stream| -> io::Result<_> {
         let (output, writer) = Output::open(user)?;
-        let is_adoptable = !join_files.lists.is_empty();
+        let is_adoptable = !join_files.lists.is_empty() && !are_pipes_hidden;
         Ok((output, if is_adoptable { Output::make_persistent(writer, stream)? } else { writer }))
     };
     let (mut stdout, stdout_writer) = open(Stream::Stdout)?;
@@ -108,11 +127,18 @@ fn spawn(
         stdout.pipe = terminal.fd.as_ref().map(OwnedFd::try_clone).transpose()?;
         stderr.pipe = None;
     }
+    let mut outputs = [stdout_writer, stderr_writer];
+    let start_writer = |path| {
+        writer::start(launch, path, &mut outputs, join_files, namespaces.as_ref(), inherited)
+    };
+    let writer = launch.output_path.as_deref().map(start_writer).transpose()?;
     let mut program = Program {
+        passed: passed.iter().map(AsFd::as_fd).collect(),
+        gate: writer.as_ref().map(|it| it.gate.as_fd()),
         temp_dir: launch.has_temp_dir.then(|| CString::new(TEMP_DIR)).transpose()?,
         namespaces,
         dies_with_parent: join_files.lists.is_empty(),
-        ..Program::new(launch, sandbox, [stdout_writer.as_fd(), stderr_writer.as_fd()])?
+        ..Program::new(launch, &dir.sandbox(&launch.id), outputs.each_ref().map(AsFd::as_fd))?
     };
     program.set_stdin(launch, stdin_reader.as_ref().map(AsFd::as_fd));
     if let Some(request) = &fetch_request {
@@ -132,9 +158,11 @@ fn spawn(
     }
     let binds = program.namespaces.as_ref().map(Namespaces::binds).unwrap_or_default();
     let (pid, status_pipe) = start::spawn(&program, join_files, inherited)?;
-    let pending_exec =
-        PendingExec { fetch_request, binds, ..PendingExec::new(launch, status_pipe) };
-    Ok(Child { pid, pending_exec, outputs: [stdout, stderr], stdin })
+    let split = |it: writer::Started| ((it.status_pipe, it.writer.path.clone()), it.writer);
+    let (of_writer, writer) = writer.map(split).unzip();
+    let pending_exec = PendingExec::new(launch, status_pipe);
+    let pending_exec = PendingExec { fetch_request, binds, writer: of_writer, ..pending_exec };
+    Ok(Child { pid, pending_exec, outputs: [stdout, stderr], stdin, writer })
 }
 
 impl PendingExec {
@@ -142,6 +170,7 @@ impl PendingExec {
         Self {
             status_pipe,
             fetch_request: None,
+            writer: None,
             program: launch.executable().into(),
             search: launch.search_path().map(Into::into),
             cwd: launch.cwd.clone().unwrap_or_default(),
@@ -192,6 +221,11 @@ impl PendingExec {
             (Step::Contain, ..) => (None, format!("cannot contain the task's process: {why}")),
             (Step::Prepare, ..) => (None, format!("cannot prepare the task's process: {why}")),
             (Step::BecomeUser, ..) => (None, format!("cannot become the user {user}: {why}")),
+            (Step::OpenOutput, ..) => {
+                let (status_pipe, path) = self.writer.as_ref().map(|it| (&it.0, &*it.1)).unzip();
+                let of_writer = status_pipe.and_then(Failure::read);
+                writer::explain_start(path.unwrap_or_default(), user, errno, of_writer)
+            }
             (Step::Open(index) | Step::Mount(index), ..) => {
                 let bind = self.binds.get(usize::from(index)).cloned().unwrap_or_default();
                 explain_mount(&bind, Failure { step, errno }, user)

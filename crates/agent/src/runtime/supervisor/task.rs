@@ -11,10 +11,11 @@ use super::leftovers::{self, LeftoverWait};
 use super::output::Output;
 use super::start::PendingExec;
 use super::{escaped, log};
-use crate::formats::{AdoptedProcess, Cause, End, Execs, RunOptions};
+use crate::formats::{AdoptedProcess, Cause, End, Execs, OutputWriter, RunOptions};
 use crate::host::process::Handle;
 use crate::host::procfs::{self, Stat};
 use crate::runtime::cgroups::{Group, Spares};
+use crate::runtime::output_writer;
 use crate::runtime::start::ExecMark;
 use crate::sandbox::data_dir::DataDir;
 
@@ -23,6 +24,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// How long after SIGKILL a task counts as stuck. Freeing a large process's memory takes a while.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
+/// How long after the SIGKILL of a task's other processes its output writer may still write.
+const WRITER_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Task {
@@ -35,6 +38,8 @@ pub(super) struct Task {
     /// Set until the exec has succeeded or failed.
     pub pending_exec: Option<Box<PendingExec>>,
     pub outputs: [Output; 2],
+    /// Its output writer, until that is reaped. The task has not ended before then.
+    pub writer: Option<OutputWriter>,
     /// Set if its stdin is a pipe or a terminal.
     pub input: Option<Box<Input>>,
     /// An encoded `Environment`, for later processes. Empty if another supervisor started the task.
@@ -62,6 +67,8 @@ pub(super) struct Task {
     pub reader_heard: Option<Instant>,
     /// Whether the processes that left its process group have been sent SIGTERM.
     signalled_escaped: bool,
+    /// Whether its output writer has been found to be its last process.
+    is_writer_alone: bool,
     pause: Duration,
 }
 
@@ -100,11 +107,14 @@ impl Task {
         self.input.as_ref().is_some_and(|input| input.writer.is_terminal)
     }
 
+    /// Without its output writer.
     pub fn processes(&self) -> Vec<i32> {
-        match &self.group {
+        let mut pids = match &self.group {
             Some(group) => group.processes(),
             None => self.process_group.map(leftovers::members_of).unwrap_or_default(),
-        }
+        };
+        pids.retain(|&pid| self.writer.as_ref().is_none_or(|writer| writer.pid != pid));
+        pids
     }
 
     pub fn is_stuck(&self, now: Instant) -> bool {
@@ -173,12 +183,20 @@ impl Task {
             self.execs.kill(self.group.as_ref());
         }
         let mut escaped = Vec::new();
-        if !self.runs() && self.remove_cgroup(now, spares) {
+        let is_empty = !self.runs()
+            && if self.writer.is_some() {
+                self.has_only_writer()
+            } else {
+                self.remove_cgroup(now, spares)
+            };
+        if is_empty {
             // The process group is empty, so its id may be reused from now on.
             self.process_group.take_if(|_| self.group.is_none());
-            escaped = self.escaped(dir, orphans);
+            if !self.is_writer_alone {
+                escaped = self.escaped(dir, orphans);
+            }
             if escaped.is_empty() {
-                return None;
+                return self.await_writer(now);
             }
         }
         self.pause = self.pause.max(FIRST_PAUSE);
@@ -205,6 +223,36 @@ impl Task {
             return Some(kill_at);
         }
         Some(next.min(kill_at))
+    }
+
+    fn has_only_writer(&self) -> bool {
+        if self.group.is_some() {
+            self.processes().is_empty()
+        } else {
+            self.is_process_group_empty()
+        }
+    }
+
+    fn is_process_group_empty(&self) -> bool {
+        self.process_group.is_none_or(|id| signal::killpg(Pid::from_raw(id), None).is_err())
+    }
+
+    /// Has the output writer finish, if there is one, and returns when to look again. It may take as
+    /// long as its file system needs, unless the task is killed.
+    fn await_writer(&mut self, now: Instant) -> Option<Instant> {
+        let writer = self.writer.as_ref()?;
+        self.is_writer_alone = true;
+        if self.wait.is_some_and(|wait| wait.left.is_zero()) {
+            self.kill_at = self.kill_at.or(Some(now + self.grace()));
+        }
+        writer.signal(if self.spares_writer() { output_writer::FINISH } else { Signal::SIGKILL });
+        // The task may have stopped it.
+        writer.signal(Signal::SIGCONT);
+        Some(now + MAX_PAUSE)
+    }
+
+    fn spares_writer(&self) -> bool {
+        self.kill_at.is_none_or(|at| Instant::now() < at + WRITER_GRACE)
     }
 
     /// Returns when the leftovers' time ends. Once it has, this records them and sends SIGTERM.
@@ -260,8 +308,13 @@ impl Task {
             // The command has not created its process group yet.
             let _ = signal::kill(Pid::from_raw(command_pid), signal);
         }
+        let spared = self.writer.as_ref().filter(|_| self.spares_writer());
         match &self.group {
-            Some(group) if signal == Signal::SIGKILL => group.kill(),
+            Some(group) if signal == Signal::SIGKILL => match spared {
+                // The writer is alone in its process group.
+                Some(writer) => group.signal(signal, Some(Pid::from_raw(writer.pid))),
+                None => group.kill(),
+            },
             Some(group) => group.signal(signal, id),
             None => {}
         }
@@ -269,10 +322,7 @@ impl Task {
 
     /// If the task has no process left, reads its final usage, removes its cgroup and returns true.
     fn remove_cgroup(&mut self, now: Instant, spares: &mut Spares) -> bool {
-        let Some(group) = &self.group else {
-            let is_empty = |id| signal::killpg(Pid::from_raw(id), None).is_err();
-            return self.process_group.is_none_or(is_empty);
-        };
+        let Some(group) = &self.group else { return self.is_process_group_empty() };
         if !group.processes().is_empty() {
             return false;
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 
@@ -15,6 +15,7 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::{UnlinkatFlags, linkat, mkfifoat, symlinkat, unlinkat};
 
 use super::unpack::Quota;
+use crate::sandbox::content::inputs::{COARSEST_CLOCK_SECS, InputList};
 
 /// The size that each name counts for, so that the number of empty files is limited too.
 const ENTRY_BYTES: u64 = 1024;
@@ -45,7 +46,22 @@ impl Metadata {
     }
 }
 
+/// Where the files that are being written come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// The cache's copy of a download.
+    Download,
+    /// The cache's copy of stored content, whose archives have no times.
+    Stored,
+    Other,
+}
+
 pub(super) struct Tree {
+    pub origin: Origin,
+    /// Lists what comes from the cache.
+    pub inputs: Option<InputList>,
+    /// The time for files from the cache that have none. It is so early that any write changes it.
+    pub stamp: TimeSpec,
     root: OwnedFd,
     limit: u64,
     used: u64,
@@ -57,12 +73,36 @@ pub(super) struct Tree {
 impl Tree {
     pub fn open(root: &Path, limit: u64) -> io::Result<Self> {
         let root = File::open(root)?.into();
-        Ok(Self { root, limit, used: 0, disk_error: None, directories: BTreeMap::new() })
+        let now = crate::host::clock::now().as_micros() / 1_000_000;
+        let stamp = TimeSpec::new(now as i64 - 2 * COARSEST_CLOCK_SECS, 0);
+        Ok(Self {
+            origin: Origin::Other,
+            inputs: None,
+            stamp,
+            root,
+            limit,
+            used: 0,
+            disk_error: None,
+            directories: BTreeMap::new(),
+        })
     }
 
     /// The errno of a failed write, if there was one.
     pub fn disk_error(&self) -> Option<i32> {
         self.disk_error
+    }
+
+    /// An error that is the agent's fault, and not the task's.
+    pub fn fault(&mut self, why: &str) -> io::Error {
+        self.disk_error = Some(libc::EIO);
+        io::Error::other(why)
+    }
+
+    /// Copies a whole file. The file system may share its blocks until either is written.
+    pub fn copy(&mut self, mut from: &File, to: &mut File) -> io::Result<()> {
+        self.spend(from.metadata()?.len())?;
+        from.rewind()?;
+        self.on_disk(io::copy(&mut from, to)).map(drop)
     }
 
     /// Creates the missing directories of a path.
@@ -79,7 +119,8 @@ impl Tree {
             self.remove(&parent, name)?;
             self.make_directory(&parent, name)?;
         }
-        self.directories.insert(resolved.join(name), metadata);
+        self.directories.insert(resolved.join(name), self.dated(metadata));
+        self.list(path);
         Ok(())
     }
 
@@ -92,7 +133,9 @@ impl Tree {
     ) -> io::Result<()> {
         let mut file = self.create(path)?;
         write(self, &mut file)?;
-        self.on_disk(metadata.apply(&file))
+        self.on_disk(self.dated(metadata).apply(&file))?;
+        self.list(path);
+        Ok(())
     }
 
     /// Writes the content to an unnamed file, and returns the file and its size.
@@ -113,7 +156,9 @@ impl Tree {
     pub fn symlink(&mut self, path: &Path, target: &Path, metadata: Metadata) -> io::Result<()> {
         let (parent, name) = self.vacate(path)?;
         self.on_disk(symlinkat(target, &parent, name))?;
-        self.set_time(&parent, name, metadata)
+        self.set_time(&parent, name, self.dated(metadata))?;
+        self.list(path);
+        Ok(())
     }
 
     pub fn fifo(&mut self, path: &Path, metadata: Metadata) -> io::Result<()> {
@@ -136,7 +181,11 @@ impl Tree {
             return Ok(());
         }
         let (parent, name) = self.vacate(path)?;
-        self.on_disk(linkat(&from, original_name, &parent, name, AtFlags::empty()))
+        self.on_disk(linkat(&from, original_name, &parent, name, AtFlags::empty()))?;
+        // The link has changed the original, which is therefore listed again.
+        self.list(original);
+        self.list(path);
+        Ok(())
     }
 
     /// Sets the directories' modes and times, children first.
@@ -150,6 +199,18 @@ impl Tree {
             }
         }
         Ok(())
+    }
+
+    fn dated(&self, metadata: Metadata) -> Metadata {
+        let has_none =
+            self.origin == Origin::Stored && metadata.modified == Some(TimeSpec::new(0, 0));
+        if has_none { Metadata { modified: Some(self.stamp), ..metadata } } else { metadata }
+    }
+
+    fn list(&mut self, path: &Path) {
+        if let Some(inputs) = self.inputs.as_mut().filter(|_| self.origin != Origin::Other) {
+            inputs.add(path);
+        }
     }
 
     fn create(&mut self, path: &Path) -> io::Result<File> {

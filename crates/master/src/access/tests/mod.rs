@@ -20,6 +20,7 @@ use tonic::{Code, Request, Status};
 use tower::ServiceExt;
 
 use super::TokenCache;
+use crate::content::ContentStore;
 use crate::credential_files::CredentialFiles;
 use crate::engine_handle::EngineHandle;
 use crate::leader_term::LeaderTerm;
@@ -72,12 +73,14 @@ impl Site {
         token_cache.reset(&[]);
         let store = Arc::new(Store::open(&dir, FORMAT).unwrap());
         let delivery = Delivery::new(&config, credentials.as_ref(), None).unwrap();
+        let content = ContentStore::open(dir.path(), config.keep_content).unwrap();
         let router = MasterRouter::new(
             Arc::new(config),
             credentials.as_ref(),
             token_cache.clone(),
             delivery.clone(),
             None,
+            content,
             None,
         )
         .await

@@ -14,6 +14,9 @@ const TABLE: &str = "
     /allot.store.Replication/Greet P  /allot.store.Replication/Append P
     /allot.store.Replication/Elect P  /allot.store.Replication/Install P
     /allot.store.Replication/CopyArchive P
+    /allot.store.Replication/ListContent P  /allot.store.Replication/CopyContent P
+    /allot.store.Replication/HoldContent P  /allot.store.Replication/RemoveContent P
+    Content/CheckContent AF  Content/WriteContent AF  Content/ReadContent G
     History/ListHistory ARF  History/SummarizeHistory ARF  History/GetUsage ARF
     History/ListRuns ARF
     AgentLink/Session G  Scheduler/Session AF

@@ -19,9 +19,8 @@ impl Tasks {
         }
         let group = self.layout.clone().map(|layout| Group::of(layout, &launch.id));
         group.iter().for_each(|group| self.spares.supply(group));
-        let sandbox = self.dir.sandbox(&launch.id);
         let started =
-            start::start(launch, &sandbox, group.as_ref(), &self.inherited, &mut self.cells);
+            start::start(launch, &self.dir, group.as_ref(), &self.inherited, &mut self.cells);
         let child = match started {
             Ok(child) => child,
             Err(why) => {
@@ -39,12 +38,14 @@ impl Tasks {
         task.process_group = Some(child.pid);
         task.pending_exec = Some(Box::new(child.pending_exec));
         task.outputs = child.outputs;
+        let writer_pid = child.writer.as_ref().map(|writer| writer.pid);
+        task.writer = child.writer;
         task.input = child.stdin.map(Input::new);
         let variables = launch.env.iter().chain(&launch.secret_env).cloned().collect();
         task.environment = Environment { variables }.encode_to_vec();
         task.set_options(launch.options);
         let key = self.insert(task);
-        self.by_command_pid.insert(child.pid, key);
+        self.by_child_pid.extend(writer_pid.into_iter().chain([child.pid]).map(|pid| (pid, key)));
         self.watch_or_stop(key);
     }
 

@@ -54,7 +54,8 @@ pub(super) struct Tasks {
     last_key: Key,
     live: HashMap<Key, Task>,
     by_id: HashMap<String, Key>,
-    by_command_pid: HashMap<i32, Key>,
+    /// By the pid of a task's command, and of its output writer.
+    by_child_pid: HashMap<i32, Key>,
     /// The tasks that are stopping, and when to check each again.
     stopping: BTreeMap<Key, Instant>,
     /// The tasks whose exit is not reported yet, in case a shutdown caused it, and until when.
@@ -89,7 +90,7 @@ impl Tasks {
             last_key: 0,
             live: HashMap::new(),
             by_id: HashMap::new(),
-            by_command_pid: HashMap::new(),
+            by_child_pid: HashMap::new(),
             stopping: BTreeMap::new(),
             unconfirmed: HashMap::new(),
             timers: BTreeSet::new(),

@@ -48,6 +48,7 @@ impl Tasks {
                 is_abandoned: input.is_abandoned,
             }),
             execs: task.execs.clone(),
+            writer: task.writer.clone(),
         });
         let snapshot = Snapshot {
             live: live.collect(),
@@ -84,6 +85,9 @@ impl Tasks {
             }
             task.environment = saved.environment;
             task.execs = saved.execs;
+            let children =
+                saved.writer.as_ref().map(|it| it.pid).into_iter().chain(saved.command_pid);
+            task.writer = saved.writer;
             task.end = saved.end;
             task.options = saved.options;
             task.adopted = saved.adopted;
@@ -95,7 +99,7 @@ impl Tasks {
                 saved.wait_millis.map(|left| LeftoverWait::new(Duration::from_millis(left), now));
             let is_leaving = task.kill_at.is_some() || !task.runs();
             let key = self.insert(task);
-            self.by_command_pid.extend(saved.command_pid.map(|pid| (pid, key)));
+            self.by_child_pid.extend(children.map(|pid| (pid, key)));
             self.stopping.extend(is_leaving.then_some((key, now)));
             self.wrote.insert(key);
             self.set_timer(key, now);

@@ -9,6 +9,7 @@ use crate::host::process::{self, Exit};
 use crate::runtime::supervisor::output::CopyResult;
 use crate::runtime::supervisor::task::Task;
 use crate::runtime::supervisor::{leftovers, log};
+use crate::sandbox::content::inputs;
 use crate::sandbox::data_dir::Stream;
 use crate::sandbox::sandboxes;
 use crate::sandbox::space::Space;
@@ -67,10 +68,17 @@ impl Tasks {
         let mut orphans = false;
         let mut exited = Vec::new();
         while let Some((pid, exit, used)) = process::reap() {
-            let Some(key) = self.by_command_pid.remove(&pid) else {
+            let Some(key) = self.by_child_pid.remove(&pid) else {
                 orphans = true;
                 continue;
             };
+            if let Some(task) = self.live.get_mut(&key)
+                && let Some(writer) = task.writer.take_if(|writer| writer.pid == pid)
+            {
+                task.end.output_error = writer.explain_exit(exit);
+                self.stopping.extend((!task.runs()).then_some((key, now)));
+                continue;
+            }
             self.read_exec_status(key);
             let Some(task) = self.live.get_mut(&key) else { continue };
             task.command_pid = None;
@@ -105,7 +113,7 @@ impl Tasks {
         let lacks_cgroup =
             |(key, _): &(Key, _)| self.live.get(key).is_some_and(|it| it.group.is_none());
         let orphans = if due.iter().any(lacks_cgroup) {
-            leftovers::orphans(|pid| self.by_command_pid.contains_key(pid))
+            leftovers::orphans(|pid| self.by_child_pid.contains_key(pid))
         } else {
             Vec::new()
         };
@@ -154,6 +162,13 @@ impl Tasks {
         }
         if Space::of(self.dir.root()).free < self.disk_reserve {
             sandboxes::mark_as_ended(&self.dir, &end.id);
+        }
+        if inputs::mark_as_ended(&self.dir, &end.id) {
+            // On a thread of its own, so that one task's many files do not delay freeing others'.
+            let dir = self.dir.clone();
+            let id = end.id.clone();
+            let remove = move || inputs::remove_unchanged(&dir, &id);
+            std::thread::Builder::new().spawn(remove).map_or_else(log, drop);
         }
         self.by_id.remove(&end.id);
         self.wrote.remove(&key);

@@ -20,6 +20,8 @@ pub(crate) struct Response {
     pub status: u16,
     /// Whether a redirect has led to another scheme, host or port.
     pub is_from_elsewhere: bool,
+    /// The address that answered, without its login and query.
+    pub place: String,
     /// The proxy that forwarded the request, and so may have answered it.
     pub(super) forwarder: Option<Endpoint>,
     head: Head<()>,
@@ -43,7 +45,7 @@ impl Response {
 pub(super) fn send(url: &Url, proxy: Option<&Proxy>, request: &Request) -> io::Result<Response> {
     let mut stream = connect::open(url, proxy, request.authorities, request.has_fallback)?;
     let forwarder = proxy.filter(|proxy| connect::is_forwarded(url, proxy));
-    let mut call = send_head(&mut *stream, url, forwarder, request)?;
+    let mut call = send_request(&mut *stream, url, forwarder, request)?;
     let mut input = Input { stream, bytes: Vec::new(), taken: 0 };
     let head = receive_head(&mut call, &mut input)?;
     if head.status().is_success() {
@@ -55,10 +57,11 @@ pub(super) fn send(url: &Url, proxy: Option<&Proxy>, request: &Request) -> io::R
     };
     let forwarder = forwarder.map(|proxy| proxy.endpoint.clone());
     let status = head.status().as_u16();
-    Ok(Response { status, is_from_elsewhere: false, forwarder, head, call, input })
+    let place = url.without_login().split('?').next().unwrap_or_default().into();
+    Ok(Response { status, is_from_elsewhere: false, place, forwarder, head, call, input })
 }
 
-fn send_head(
+fn send_request(
     stream: &mut dyn Stream,
     url: &Url,
     forwarder: Option<&Proxy>,
@@ -68,12 +71,19 @@ fn send_head(
         .method(if wanted.is_head { Method::HEAD } else { Method::GET })
         .header(header::USER_AGENT, USER_AGENT)
         .header(header::ACCEPT, wanted.accept);
+    if let Some(json) = wanted.json {
+        request = request.method(Method::POST).header(header::CONTENT_TYPE, "application/json");
+        request = request.header(header::CONTENT_LENGTH, json.len());
+    }
     let of_url = url.login.as_ref().map(Login::basic);
     if let Some(authorization) = wanted.authorization.or(of_url.as_deref()) {
         request = request.header(header::AUTHORIZATION, authorization);
     }
     if wanted.offset > 0 {
         request = request.header(header::RANGE, format!("bytes={}-", wanted.offset));
+    }
+    if let Some(etag) = wanted.unless_etag {
+        request = request.header(header::IF_NONE_MATCH, etag);
     }
     if let Some(login) = forwarder.and_then(|proxy| proxy.login.as_ref()) {
         request = request.header(header::PROXY_AUTHORIZATION, login.basic());
@@ -87,11 +97,18 @@ fn send_head(
         let count = call.write(&mut buffer).map_err(io::Error::other)?;
         stream.write_all(&buffer[..count])?;
     }
+    let call = match call.proceed().map_err(io::Error::other)? {
+        Some(SendRequestResult::RecvResponse(call)) => Some(call),
+        Some(SendRequestResult::SendBody(mut call)) => {
+            let body = wanted.json.unwrap_or_default();
+            stream.write_all(body.as_bytes())?;
+            call.consume_direct_write(body.len()).map_err(io::Error::other)?;
+            call.proceed()
+        }
+        _ => None,
+    };
     stream.flush()?;
-    match call.proceed().map_err(io::Error::other)? {
-        Some(SendRequestResult::RecvResponse(call)) => Ok(call),
-        _ => unreachable!("the request has no body to send"),
-    }
+    call.ok_or_else(|| io::Error::other("the request could not be completed"))
 }
 
 /// Skips interim responses, such as 103.

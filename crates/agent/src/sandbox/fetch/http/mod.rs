@@ -22,11 +22,15 @@ const REDIRECTS: usize = 50;
 #[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     pub is_head: bool,
+    /// Makes it a POST with this body.
+    pub json: Option<&'a str>,
     pub accept: &'a str,
     /// Sent only to the URL's own scheme, host and port.
     pub authorization: Option<&'a str>,
     /// If not zero, asks for the body from this byte on.
     pub offset: u64,
+    /// Asks for status 304, and no body, if the file still has this ETag.
+    pub unless_etag: Option<&'a str>,
     /// Trusted besides the machine's CAs.
     pub authorities: &'a [CertificateDer<'static>],
     /// Whether the agent itself asks. Like Docker, it uses no proxy for loopback.
@@ -39,9 +43,11 @@ impl Default for Request<'_> {
     fn default() -> Self {
         Self {
             is_head: false,
+            json: None,
             accept: "*/*",
             authorization: None,
             offset: 0,
+            unless_etag: None,
             authorities: &[],
             is_for_agent: false,
             has_fallback: false,
@@ -56,13 +62,23 @@ pub(crate) fn is_untrusted(error: &io::Error) -> bool {
 
 /// Fails unless the server sends the whole file.
 pub(super) fn get(address: &str) -> io::Result<Response> {
-    let response = send(address, &Request::default())?;
-    let status = response.status;
-    if matches!(status, 200 | 203) {
-        return Ok(response);
-    }
-    let who = response.forwarder.map(|it| format!(", or the proxy {it},")).unwrap_or_default();
-    Err(io::Error::other(format!("the server{who} answered with status {status}")))
+    whole(send(address, &Request::default())?)
+}
+
+/// Fails unless the response has the whole file.
+pub(super) fn whole(response: Response) -> io::Result<Response> {
+    if matches!(response.status, 200 | 203) { Ok(response) } else { Err(refusal(response)) }
+}
+
+/// Fails unless the server accepts the body.
+pub(super) fn post(address: &str, json: &str) -> io::Result<Response> {
+    let response = send(address, &Request { json: Some(json), ..Request::default() })?;
+    if (200..300).contains(&response.status) { Ok(response) } else { Err(refusal(response)) }
+}
+
+fn refusal(Response { status, forwarder, .. }: Response) -> io::Error {
+    let who = forwarder.map(|it| format!(", or the proxy {it},")).unwrap_or_default();
+    io::Error::other(format!("the server{who} answered with status {status}"))
 }
 
 /// Returns the first response that is not a redirect, whatever its status.
@@ -77,7 +93,9 @@ pub(crate) fn send(address: &str, request: &Request) -> io::Result<Response> {
         let authorization = request.authorization.filter(|_| !is_elsewhere);
         let mut response =
             exchange::send(&url, proxy.as_ref(), &Request { authorization, ..*request })?;
-        let Some(location) = response.location() else {
+        // Other redirects turn a POST into a GET, which would succeed without delivering anything.
+        let may_follow = request.json.is_none() || matches!(response.status, 307 | 308);
+        let Some(location) = response.location().filter(|_| may_follow) else {
             response.is_from_elsewhere = is_elsewhere;
             return Ok(response);
         };
