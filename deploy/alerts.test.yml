@@ -183,3 +183,37 @@ tests:
           - exp_labels: {severity: warning, outcome: lost}
             exp_annotations:
               summary: "Tasks were lost with their agent."
+
+  - name: a nightly fails, its webhook is down, and its next run is missed
+    interval: 1m
+    input_series:
+      - series: 'allot_job_last_run_failed{instance="m1",owner="ml",name="nightly",scheduled="true"}'
+        values: 0x10 1x90
+      - series: 'allot_job_last_run_failed{instance="m1",owner="ml",name="sweep",scheduled="false"}'
+        values: 1x100
+      - series: 'allot_job_notification_failed{instance="m1",owner="ml",name="nightly",scheduled="true"}'
+        values: 0x15 1x85
+      - series: 'allot_job_last_missed_timestamp_seconds{instance="m1",owner="ml",name="nightly",scheduled="true"}'
+        values: _x20 1200x80
+    alert_rule_test:
+      - {alertname: AllotScheduledRunFailed, eval_time: 5m, exp_alerts: []}
+      - alertname: AllotScheduledRunFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, owner: ml, name: nightly, scheduled: "true"}
+            exp_annotations:
+              summary: "The latest run of nightly has failed."
+      - {alertname: AllotNotificationFailed, eval_time: 12m, exp_alerts: []}
+      - alertname: AllotNotificationFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, owner: ml, name: nightly, scheduled: "true"}
+            exp_annotations:
+              summary: "A notification of nightly could not be delivered."
+      - alertname: AllotScheduledRunMissed
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, owner: ml, name: nightly, scheduled: "true"}
+            exp_annotations:
+              summary: "A scheduled run of nightly did not start."
+      - {alertname: AllotScheduledRunMissed, eval_time: 90m, exp_alerts: []}

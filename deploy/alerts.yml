@@ -59,7 +59,7 @@ groups:
       - alert: AllotIdleWhileWanted
         expr: >
           allot_idle_while_wanted{resource="cpus"}
-          / sum without (state) (allot_capacity) > 0.25
+          / sum without (state) (allot_capacity{state!="closed"}) > 0.25
           unless ignoring (resource)
           max without (resource) (allot_utilisation) > 0.75
         for: 15m
@@ -99,3 +99,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Tasks were lost with their agent.
+
+  - name: allot-jobs
+    rules:
+      - alert: AllotScheduledRunFailed
+        expr: max without (instance) (allot_job_last_run_failed{scheduled="true"}) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The latest run of {{ $labels.name }} has failed.
+
+      - alert: AllotScheduledRunMissed
+        expr: time() - max without (instance) (allot_job_last_missed_timestamp_seconds) < 3600
+        labels: {severity: warning}
+        annotations:
+          summary: A scheduled run of {{ $labels.name }} did not start.
+
+      - alert: AllotNotificationFailed
+        expr: max without (instance) (allot_job_notification_failed) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: A notification of {{ $labels.name }} could not be delivered.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use allot_dashboard::Dashboard;
 use allot_jobs::{Cluster, Jobs, Submitter};
-use allot_master::extension::{AccessLevel, Caller, Extension, Leader, NoteChange};
+use allot_master::extension::{AccessLevel, Caller, Extension, Leader, MetricFamily, NoteChange};
 use allot_proto::store::ArchiveEntry;
 use axum::Router;
 use axum::extract::Request;
@@ -36,7 +36,7 @@ pub fn all(with_jobs: bool) -> Vec<Arc<dyn Extension>> {
 impl Extension for JobScheduler {
     fn access_level(&self, path: &str) -> Option<AccessLevel> {
         match path.strip_prefix(allot_jobs::API_PATH) {
-            Some("ListJobs" | "GetJob") => Some(AccessLevel::Readers),
+            Some("ListJobs" | "GetJob" | "ShowJob") => Some(AccessLevel::Readers),
             Some("ListEndpoints") => Some(AccessLevel::Discovery),
             Some("RunJob" | "PlanJob" | "ChangeJob") => Some(AccessLevel::Owners),
             _ => path.starts_with(allot_jobs::DISCOVERY_PATH).then_some(AccessLevel::Discovery),
@@ -45,6 +45,10 @@ impl Extension for JobScheduler {
 
     fn archive_entries(&self, note: NoteChange<'_>) -> Vec<ArchiveEntry> {
         allot_jobs::archive_entries(note.owner, note.key, [note.old, note.new], note.time)
+    }
+
+    fn metrics(&self) -> Vec<MetricFamily> {
+        self.current().map(|jobs| crate::job_metrics::families(&jobs.figures())).unwrap_or_default()
     }
 
     fn routes(&self, leader: Leader) -> Router {

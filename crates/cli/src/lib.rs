@@ -4,10 +4,12 @@
 
 pub mod client;
 pub mod daemon;
+mod config_file;
 mod embedded;
 mod extensions;
 mod failure;
 mod input;
+mod job_metrics;
 mod logging;
 mod options;
 mod run;

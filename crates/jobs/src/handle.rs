@@ -9,11 +9,15 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Duration, Instant, timeout};
 
+use crate::directory::JobId;
 use crate::driver::{Change, Read, Reply};
+use crate::figures::{self, JobFigures};
 use crate::images;
+use crate::obstacles::{self, Obstacles};
 use crate::owners::{Cluster, Owners};
 use crate::read_limits::ReadLimits;
 use crate::scheduler::{Effects, Owner, Scheduler, archived_view, check_owner};
+use crate::spec::templates_of;
 use crate::volumes::{OwnVolumes, has_volumes};
 
 const PAGE: usize = 500;
@@ -28,6 +32,7 @@ pub(crate) type Caller = Option<Arc<Grant>>;
 pub struct Jobs {
     owners: Arc<Owners>,
     read_limits: Arc<ReadLimits>,
+    obstacles: Arc<Obstacles>,
     _takeover: Arc<JoinSet<()>>,
 }
 
@@ -41,9 +46,8 @@ fn principal(caller: &Caller) -> Owner {
     caller.as_ref().map(|it| it.principal.clone())
 }
 
-/// `None` if the task is invalid, which the scheduler reports.
-fn task_in(request: &api::RunJobRequest) -> Option<TaskTemplate> {
-    request.spec.as_ref()?.task.clone()?.try_into().ok()
+fn tasks_in(request: &api::RunJobRequest) -> Vec<TaskTemplate> {
+    request.spec.as_ref().map(templates_of).unwrap_or_default()
 }
 
 impl Jobs {
@@ -52,7 +56,12 @@ impl Jobs {
         let owners = Owners::new(cluster);
         let mut takeover = JoinSet::new();
         takeover.spawn(owners.clone().take_over());
-        Self { owners, read_limits: Arc::default(), _takeover: Arc::new(takeover) }
+        Self {
+            owners,
+            read_limits: Arc::default(),
+            obstacles: Arc::default(),
+            _takeover: Arc::new(takeover),
+        }
     }
 
     /// One page of the jobs, in the order of their names. `caller` is charged for the read.
@@ -64,9 +73,10 @@ impl Jobs {
         let size = if page.size == 0 { PAGE } else { PAGE.min(page.size as usize) };
         self.throttled_call(caller, async {
             let found = self.owners.directory.page(&page.token, size);
-            let next_page_token = found.get(size - 1).map(|it| it.0.clone()).unwrap_or_default();
+            let next_page_token =
+                found.get(size - 1).map(|it| it.0.to_string()).unwrap_or_default();
             let mut by_owner = BTreeMap::<_, Vec<_>>::new();
-            for (name, owner) in found {
+            for (JobId { name, owner }, _) in found {
                 by_owner.entry(owner).or_default().push(name);
             }
             let mut jobs = Vec::new();
@@ -74,32 +84,87 @@ impl Jobs {
                 let read = move |it: &Scheduler, now| Ok(it.summaries(now, &names));
                 jobs.extend(self.read(caller, &owner, read).await?);
             }
-            jobs.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+            jobs.sort_unstable_by(|a, b| (&a.name, &a.owner).cmp(&(&b.name, &b.owner)));
+            self.add_obstacles(&mut jobs).await?;
             Ok(api::ListJobsResponse { jobs, next_page_token })
         })
         .await
     }
 
-    /// The job with this name or unique prefix, or the archived job with this name.
-    pub async fn view(&self, caller: &Caller, job: String) -> Result<api::JobView, Error> {
+    /// The job with this name, or the archived job with this name, or the job with this prefix.
+    pub async fn view(
+        &self,
+        caller: &Caller,
+        api::GetJobRequest { job, exact }: api::GetJobRequest,
+    ) -> Result<api::JobView, Error> {
+        let directory = &self.owners.directory;
         self.throttled_call(caller, async {
-            if self.owners.directory.get(&job).is_none() {
-                let operator = self.owners.cluster.operator(principal(caller)).await?;
-                // A cluster may have no archive.
-                let runs = operator.past_runs(&job, 10).await.unwrap_or_default();
-                if let Some(view) = archived_view(runs) {
-                    return Ok(view);
-                }
+            let own =
+                JobId::qualified(&job).unwrap_or_else(|| JobId::new(&principal(caller), &job));
+            // The caller's own archived job comes before another owner's.
+            if directory.get(&own).is_none()
+                && let Some(view) = self.archived(caller, &own.to_string()).await?
+            {
+                return Ok(view);
             }
-            let name = self.owners.directory.full_name(&job)?;
-            let owner = self.owners.directory.owner_of(&name)?;
-            self.read(caller, &owner, move |scheduler, now| scheduler.view(now, &name)).await
+            let JobId { name, owner } = match directory.named(&principal(caller), &job)? {
+                Some(id) => id,
+                None => match self.archived(caller, &job).await? {
+                    Some(view) => return Ok(view),
+                    None if exact => return Err(directory.no_such_job(&job).into()),
+                    None => directory.matching(&principal(caller), &job)?,
+                },
+            };
+            let read = move |scheduler: &Scheduler, now| scheduler.view(now, &name);
+            let mut view = self.read(caller, &owner, read).await?;
+            self.add_obstacles(std::slice::from_mut(&mut view)).await?;
+            Ok(view)
         })
         .await
     }
 
-    pub(crate) async fn full_name(&self, prefix: &str) -> Result<String, Error> {
-        self.call(async { Ok(self.owners.directory.full_name(prefix)?) }).await
+    async fn archived(&self, caller: &Caller, job: &str) -> Result<Option<api::JobView>, Error> {
+        let operator = self.owners.cluster.operator(principal(caller)).await?;
+        // A cluster may have no archive.
+        Ok(archived_view(operator.past_runs(job, 10).await.unwrap_or_default()))
+    }
+
+    async fn add_obstacles(&self, jobs: &mut [api::JobView]) -> Result<(), Error> {
+        self.obstacles.add_to(jobs, self.owners.cluster.operator(None)).await
+    }
+
+    /// A stored description. Its private values are hidden unless `caller` may change the job.
+    pub async fn definition(
+        &self,
+        caller: &Caller,
+        api::ShowJobRequest { job, revision }: api::ShowJobRequest,
+    ) -> Result<api::JobDefinition, Error> {
+        self.throttled_call(caller, async {
+            let JobId { name, owner } = self.owners.directory.matching(&principal(caller), &job)?;
+            let grant = caller.clone();
+            let read = move |it: &Scheduler, _| it.definition(grant.as_deref(), &name, revision);
+            self.read(caller, &owner, read).await
+        })
+        .await
+    }
+
+    /// The jobs that have metrics, with their figures.
+    pub fn figures(&self) -> Vec<JobFigures> {
+        figures::collect(&self.owners.directory)
+    }
+
+    /// The whole name of the job that a program means by `text`, which may be a unique prefix.
+    pub(crate) async fn full_name(&self, caller: &Caller, text: &str) -> Result<String, Error> {
+        let directory = &self.owners.directory;
+        self.call(async {
+            if let Some(id) = directory.referred_to(&principal(caller), text) {
+                return Ok(id.to_string());
+            }
+            // A job that does not hold its name must be named with its owner.
+            let id = directory.matching(&principal(caller), text)?;
+            Ok(id.name)
+        })
+        .await
     }
 
     /// The endpoints of the service with exactly this name, or of all services.
@@ -109,9 +174,14 @@ impl Jobs {
         name: Option<String>,
     ) -> Result<Vec<api::ListEndpointsResponse>, Error> {
         self.throttled_call(caller, async {
-            let owners = match &name {
-                Some(name) => vec![self.owners.directory.owner_of(name)?],
-                None => self.owners.directory.owners(),
+            let directory = &self.owners.directory;
+            let find = |text: String| {
+                let id = directory.referred_to(&principal(caller), &text);
+                id.ok_or_else(|| directory.no_such_job(&text))
+            };
+            let (owners, name) = match name.map(find).transpose()? {
+                Some(JobId { name, owner }) => (vec![owner], Some(name)),
+                None => (directory.owners(), None),
             };
             let mut all = Vec::new();
             for owner in owners {
@@ -132,20 +202,13 @@ impl Jobs {
     ) -> Result<api::JobPlan, Error> {
         self.throttled_call(&caller, async {
             let owner = self.owner_for(&caller, &request)?;
-            self.check_secrets(&caller, &owner, task_in(&request)).await?;
+            self.check_secrets(&caller, &owner, tasks_in(&request)).await?;
             let (request, _) = self.check_volumes(&owner, request).await?;
             let grant = caller.clone();
-            let read = move |it: &Scheduler, _| it.plan(grant.as_deref(), request);
-            let (mut plan, question) = self.read(&caller, &owner, read).await?;
+            let read = move |it: &Scheduler, now| it.plan(now, grant.as_deref(), request);
+            let (mut plan, questions) = self.read(&caller, &owner, read).await?;
             let operator = self.owners.cluster.operator(principal(&caller)).await?;
-            let room = operator.count_room_for(question).await?;
-            plan.room = Some(room.tasks);
-            if room.tasks < plan.needed {
-                plan.obstacle = match room.causes.first() {
-                    Some(cause) => format!("{}; {}", cause.detail, cause.remedy),
-                    None => "the cluster has no agents".into(),
-                };
-            }
+            obstacles::add_room(&operator, &mut plan, questions).await?;
             Ok(plan)
         })
         .await
@@ -158,7 +221,8 @@ impl Jobs {
     ) -> Result<api::JobPlan, Error> {
         self.call(async {
             let owner = self.owner_for(&caller, &request)?;
-            self.check_secrets(&caller, &owner, task_in(&request)).await?;
+            self.check_secrets(&caller, &owner, tasks_in(&request)).await?;
+            self.check_content(&caller, &owner, tasks_in(&request)).await?;
             let request = self.provide_volumes(&caller, &owner, request).await?;
             self.write(&owner, move |scheduler, now| scheduler.run(now, caller.as_deref(), request))
                 .await
@@ -166,46 +230,44 @@ impl Jobs {
         .await
     }
 
-    /// Sets the digest of the request's image, if it has one. Returns a warning, or an empty text.
-    pub(crate) async fn pin_image(
+    /// Sets the digest of each of the request's images. Returns a warning, or an empty text.
+    pub(crate) async fn pin_images(
         &self,
         caller: &Caller,
         request: &mut api::RunJobRequest,
     ) -> Result<String, Error> {
-        if images::image_of(request).is_none() {
+        if images::images_of(request).next().is_none() {
             return Ok(String::new());
         }
         let asked = self.throttled_call(caller, async {
             let owner = self.owner_for(caller, request)?;
             let grant = caller.clone();
             let request = request.clone();
-            let read = move |it: &Scheduler, _| it.image_question(grant.as_deref(), request);
+            let read =
+                move |it: &Scheduler, now| it.image_questions(now, grant.as_deref(), request);
             Ok((self.read(caller, &owner, read).await?, owner))
         });
-        let (Some(question), owner) = asked.await? else { return Ok(String::new()) };
+        let (questions, owner) = asked.await?;
         // The login and the right to a cached image are the owner's, also when an admin submits.
-        let operator = self.owners.cluster.operator(owner).await?;
-        let (digest, warning) = images::resolve(&operator, question).await?;
-        if let Some(image) = images::image_of(request) {
-            image.digest = Some(digest);
-        }
-        Ok(warning)
+        images::pin(&self.owners.cluster.operator(owner).await?, request, questions).await
     }
 
     pub(crate) async fn change(
         &self,
         caller: Caller,
-        name: String,
+        job: String,
         change: JobChange,
     ) -> Result<api::JobView, Error> {
+        let directory = &self.owners.directory;
         self.call(async {
-            let owner = self.owners.directory.owner_of(&name)?;
+            let id = directory.named(&principal(&caller), &job)?;
+            let JobId { name, owner } = id.ok_or_else(|| directory.no_such_job(&job))?;
             check_owner(caller.as_deref(), &name, &owner)?;
             // Otherwise a restart would stop an instance that it cannot replace.
-            if matches!(change, JobChange::Restart(_)) {
+            if matches!(change, JobChange::Restart(_) | JobChange::ResumeRun(_)) {
                 let name = name.clone();
-                let task = self.read(&caller, &owner, move |it, _| it.task_of(&name)).await?;
-                self.check_secrets(&caller, &owner, Some(task)).await?;
+                let tasks = self.read(&caller, &owner, move |it, _| it.tasks_of(&name)).await?;
+                self.check_secrets(&caller, &owner, tasks).await?;
             }
             self.provide_volumes_for_change(&caller, &owner, &name, change).await?;
             self.write(&owner, move |scheduler, now| {
@@ -246,7 +308,7 @@ impl Jobs {
         if let Some(volumes) = volumes {
             let grant = caller.clone();
             let trial = request.clone();
-            let read = move |it: &Scheduler, _| it.volumes_for_run(grant.as_deref(), trial);
+            let read = move |it: &Scheduler, now| it.volumes_for_run(now, grant.as_deref(), trial);
             volumes.provide(self.read(caller, owner, read).await?).await?;
         }
         Ok(request)
@@ -270,13 +332,28 @@ impl Jobs {
         if wanted.is_empty() { Ok(()) } else { self.volumes_of(owner).await?.provide(wanted).await }
     }
 
-    /// The job's owner, or the caller if the job is new. A caller who may not change the job is
+    /// The owner of the job that the request is about. A caller who may not change that job is
     /// refused here, so that it cannot fill the owner's queue.
     fn owner_for(&self, caller: &Caller, request: &api::RunJobRequest) -> Result<Owner, Refusal> {
         let name = request.spec.as_ref().map_or("", |it| &it.name);
-        let owner =
-            self.owners.directory.get(name).map_or_else(|| principal(caller), |it| it.owner);
-        check_owner(caller.as_deref(), name, &owner).map(|()| owner)
+        let exists = |owner: &Owner| self.owners.directory.get(&JobId::new(owner, name)).is_some();
+        let own = principal(caller);
+        let owner = if !request.owner.is_empty() {
+            Some(request.owner.parse()?)
+        } else if !exists(&own)
+            && exists(&None)
+            && check_owner(caller.as_deref(), name, &None).is_ok()
+        {
+            // It is from before the cluster had credentials, and has no owner to name.
+            None
+        } else {
+            own.clone()
+        };
+        check_owner(caller.as_deref(), name, &owner)?;
+        if owner != own && !exists(&owner) {
+            return Err(self.owners.directory.no_such_job(&JobId::new(&owner, name).to_string()));
+        }
+        Ok(owner)
     }
 
     /// A job's tasks get its owner's secrets, also when an admin submits it.
@@ -284,11 +361,37 @@ impl Jobs {
         &self,
         caller: &Caller,
         owner: &Owner,
-        task: Option<TaskTemplate>,
+        tasks: Vec<TaskTemplate>,
     ) -> Result<(), Error> {
-        let Some(task) = task.filter(|it| it.needs().secrets) else { return Ok(()) };
         let owner = owner.clone().map_or(SecretOwner::Nobody, SecretOwner::Principal);
-        self.owners.cluster.operator(principal(caller)).await?.check_secrets(&owner, &task).await
+        for task in tasks.iter().filter(|it| it.needs().secrets) {
+            self.owners
+                .cluster
+                .operator(principal(caller))
+                .await?
+                .check_secrets(&owner, task)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// The job's notes keep its content from then on.
+    async fn check_content(
+        &self,
+        caller: &Caller,
+        owner: &Owner,
+        tasks: Vec<TaskTemplate>,
+    ) -> Result<(), Error> {
+        let owner = owner.clone().map_or(SecretOwner::Nobody, SecretOwner::Principal);
+        for task in tasks.iter().filter(|it| it.needs().content) {
+            self.owners
+                .cluster
+                .operator(principal(caller))
+                .await?
+                .check_content(&owner, task)
+                .await?;
+        }
+        Ok(())
     }
 
     async fn call<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {

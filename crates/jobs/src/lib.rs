@@ -1,4 +1,4 @@
-//! The job scheduler: services, batch arrays and cron jobs. It is a framework on the SDK.
+//! The job scheduler: services, batch arrays, pipelines and cron jobs. It is a framework on the SDK.
 //!
 //! ```text
 //! service (gRPC), discovery (HTTP) ──▶ owners ──▶ directory: each job's name, owner and readiness
@@ -13,11 +13,15 @@
 
 #![warn(missing_docs)]
 
+mod advice;
+mod definition;
 mod directory;
 mod discovery;
 mod driver;
+mod figures;
 mod handle;
 mod images;
+mod obstacles;
 mod owners;
 mod placements;
 mod read_limits;
@@ -27,14 +31,26 @@ mod service;
 mod spec;
 mod volumes;
 
+pub use advice::{is_in_trouble, next_commands};
 pub use allot_model::records::JOB_LABEL;
 pub use discovery::host_and_port;
+pub use figures::{JobFigures, RunFigures};
 pub use handle::Jobs;
 pub use owners::Cluster;
 pub use placements::PlacementLookup;
-pub use scheduler::archive_entries;
+pub use scheduler::{archive_entries, parts};
 pub use service::Submitter;
-pub use spec::check;
+pub use spec::{Trigger, check, default_hook_task, templates_of};
+
+/// The label that names a task's step. A notification's task has `on_failure` or `on_success` there.
+pub const STEP_LABEL: &str = "step";
+/// The tasks of an `allot run` with `--indices` have this label.
+pub const PARTIAL_RUN_LABEL: &str = "partial_run";
+
+/// The text that names this job for any caller: `OWNER/NAME`, or `NAME` if it has no owner.
+pub fn qualified_name(job: &allot_sdk::api::JobView) -> String {
+    directory::JobId::new(&job.owner.parse().ok(), &job.name).to_string()
+}
 
 /// The gRPC service's paths begin with this.
 pub const API_PATH: &str = "/allot.v1.Jobs/";

@@ -30,6 +30,11 @@ fn answer<T>(outcome: Result<T, Error>) -> Answer<T> {
     outcome.map(Response::new).map_err(Error::into_status)
 }
 
+fn with_warning(plan: api::JobPlan, warning: String) -> api::JobPlan {
+    let warnings = [plan.warning.as_str(), &warning].into_iter().filter(|it| !it.is_empty());
+    api::JobPlan { warning: Vec::from_iter(warnings).join("; "), ..plan }
+}
+
 impl Jobs {
     /// The gRPC service and discovery. Each request needs a [`Submitter`].
     pub fn routes(&self) -> Router {
@@ -42,18 +47,18 @@ impl Jobs {
 impl jobs_server::Jobs for Jobs {
     async fn run_job(&self, request: Request<api::RunJobRequest>) -> Answer<api::JobPlan> {
         let (caller, mut request) = submitter(request)?;
-        let warning = self.pin_image(&caller, &mut request).await.map_err(Error::into_status)?;
+        let warning = self.pin_images(&caller, &mut request).await.map_err(Error::into_status)?;
         let name = request.spec.as_ref().map(|it| it.name.clone()).unwrap_or_default();
         let principal = caller.as_ref().map(|it| it.principal.to_string());
         let plan = self.run(caller, request).await.map_err(Error::into_status)?;
         tracing::info!(principal, "job {name} is at revision {}", plan.revision);
-        Ok(Response::new(api::JobPlan { warning, ..plan }))
+        Ok(Response::new(with_warning(plan, warning)))
     }
 
     async fn plan_job(&self, request: Request<api::RunJobRequest>) -> Answer<api::JobPlan> {
         let (caller, mut request) = submitter(request)?;
-        let warning = self.pin_image(&caller, &mut request).await.map_err(Error::into_status)?;
-        answer(self.plan(caller, request).await.map(|plan| api::JobPlan { warning, ..plan }))
+        let warning = self.pin_images(&caller, &mut request).await.map_err(Error::into_status)?;
+        answer(self.plan(caller, request).await.map(|plan| with_warning(plan, warning)))
     }
 
     async fn list_jobs(
@@ -66,7 +71,12 @@ impl jobs_server::Jobs for Jobs {
 
     async fn get_job(&self, request: Request<api::GetJobRequest>) -> Answer<api::JobView> {
         let (caller, request) = submitter(request)?;
-        answer(self.view(&caller, request.job).await)
+        answer(self.view(&caller, request).await)
+    }
+
+    async fn show_job(&self, request: Request<api::ShowJobRequest>) -> Answer<api::JobDefinition> {
+        let (caller, request) = submitter(request)?;
+        answer(self.definition(&caller, request).await)
     }
 
     async fn change_job(&self, request: Request<api::ChangeJobRequest>) -> Answer<api::JobView> {
@@ -85,7 +95,7 @@ impl jobs_server::Jobs for Jobs {
         request: Request<api::GetJobRequest>,
     ) -> Answer<api::ListEndpointsResponse> {
         let (caller, request) = submitter(request)?;
-        let name = self.full_name(&request.job).await.map_err(Error::into_status)?;
+        let name = self.full_name(&caller, &request.job).await.map_err(Error::into_status)?;
         answer(self.endpoints(&caller, Some(name)).await.map(|mut it| it.pop().unwrap_or_default()))
     }
 }

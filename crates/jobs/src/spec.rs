@@ -1,18 +1,22 @@
 //! Checks a job's `JobSpec` message, fills in its defaults, and compares two versions of it.
 
 mod differences;
+mod hook;
 mod instance_volumes;
+mod step;
+mod tasks;
 
 use std::time::Duration;
 
 use allot_sdk::api::cron_spec::Overlap;
 use allot_sdk::api::job_spec::Kind as WireKind;
-use allot_sdk::batch::{Policy, RetryPolicy};
-use allot_sdk::{
-    Constraint, Invalid, RoleName, Task, TaskTemplate, WAIT_FOR_AGENT_LABEL, api, limits,
-};
+use allot_sdk::{Indices, Invalid, RoleName, api, limits};
+use prost::Message;
 
-use crate::JOB_LABEL;
+pub use self::hook::{Hook, Trigger, default_hook_task};
+pub use self::step::Step;
+pub use self::tasks::{tasks_of, templates_of};
+use crate::directory::JobId;
 use crate::schedule::Schedule;
 
 const NAME_BYTES: usize = 63;
@@ -22,16 +26,19 @@ const AFTER: usize = 64;
 const LEAST_BACKOFF_RESET: Duration = Duration::from_secs(600);
 /// Each failed index may add a range to what is stored.
 pub const FAILED_INDICES: u64 = 10_000;
-/// The most tasks of a run that wait for resources or for their backoff to end.
-const MAX_QUEUED: u64 = 1000;
+/// A description is stored in one note, with a few numbers.
+const SPEC_BYTES: usize = limits::NOTE_BYTES - 1024;
 
 #[derive(Clone, Debug)]
 pub struct Spec {
     /// The message that it was read from, which is also its stored form.
     pub message: api::JobSpec,
     pub role: RoleName,
-    pub task: TaskTemplate,
-    pub constraints: Vec<Constraint>,
+    /// Never empty.
+    pub steps: Vec<Step>,
+    /// If set, the only indices that run.
+    pub indices: Option<Indices>,
+    pub hooks: Vec<Hook>,
     pub kind: Kind,
     /// The wait after the first failure, and the longest wait.
     backoff: (Duration, Duration),
@@ -40,7 +47,7 @@ pub struct Spec {
 #[derive(Clone, Debug)]
 pub enum Kind {
     Service(Service),
-    Batch(Policy),
+    Batch,
     Cron(Box<Cron>),
 }
 
@@ -61,7 +68,6 @@ pub struct Cron {
     pub schedule: Schedule,
     pub overlap: Overlap,
     pub skip_missed: bool,
-    pub run: Policy,
 }
 
 /// Makes the checks that need no cluster. If one key of the job file is at fault, it is the error's
@@ -75,18 +81,14 @@ pub fn check(message: &api::JobSpec) -> Result<(), Invalid> {
     Spec::read(api::JobSpec { role, ..message.clone() }).map(drop)
 }
 
-fn check_name(key: &'static str, name: &str) -> Result<(), Invalid> {
+fn check_name(key: &'static str, what: &str, name: &str) -> Result<(), Invalid> {
     let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || matches!(it, b'_' | b'-'));
     if is_plain && (1..=NAME_BYTES).contains(&name.len()) && !name.starts_with('-') {
         return Ok(());
     }
     Err(Invalid::in_field(
         key,
-        Invalid::value(
-            "job name",
-            name,
-            "use 1 to 63 letters, digits, '_' and '-', with no '-' first",
-        ),
+        Invalid::value(what, name, "use 1 to 63 letters, digits, '_' and '-', with no '-' first"),
     ))
 }
 
@@ -142,32 +144,21 @@ impl Service {
     }
 }
 
-fn read_policy(it: &api::BatchSpec) -> Result<Policy, Invalid> {
-    let max_failed = it.max_failed.unwrap_or(FAILED_INDICES);
-    if max_failed > FAILED_INDICES {
-        return Err(Invalid::in_field(
-            "max_failed",
-            format!("it must be at most {FAILED_INDICES}"),
-        ));
-    }
-    let parallelism = at_least_one("parallelism", it.parallelism.unwrap_or(u64::MAX))?;
-    let retry = RetryPolicy::job(it.retries);
-    Ok(Policy { retry, parallelism, max_queued: MAX_QUEUED, max_failed })
-}
-
 impl Spec {
     pub fn read(message: api::JobSpec) -> Result<Self, Invalid> {
         let spec = Self::read_stored(message)?;
         if let Kind::Cron(cron) = &spec.kind {
             cron.schedule.check_that_it_comes()?;
         }
+        spec.check_room_in_tasks()?;
+        Invalid::unless_within("bytes in the job", spec.message.encoded_len(), SPEC_BYTES)?;
         Ok(spec)
     }
 
-    /// Like `read`, but accepts a schedule that never fires. An earlier release may have read it
-    /// differently and stored it.
-    pub fn read_stored(message: api::JobSpec) -> Result<Self, Invalid> {
-        check_name("name", &message.name)?;
+    /// Like `read`, but without the checks that a job of an earlier release may not pass.
+    pub fn read_stored(mut message: api::JobSpec) -> Result<Self, Invalid> {
+        check_name("name", "job name", &message.name)?;
+        let mut batch = api::BatchSpec::default();
         let kind = match &message.kind {
             None => {
                 return Err(Invalid::in_field(
@@ -175,53 +166,57 @@ impl Spec {
                     "it is missing; write \"service\", \"batch\" or \"cron\"",
                 ));
             }
+            Some(WireKind::Service(_)) if !message.steps.is_empty() => {
+                return Err(Invalid::in_field("steps", "only a batch or a cron job has steps"));
+            }
             Some(WireKind::Service(it)) => {
                 Kind::Service(Service::read(it, !message.instance_volumes.is_empty())?)
             }
-            Some(WireKind::Batch(it)) => Kind::Batch(read_policy(it)?),
+            Some(WireKind::Batch(it)) => {
+                batch = *it;
+                Kind::Batch
+            }
             Some(WireKind::Cron(_)) if !message.after.is_empty() => {
                 return Err(Invalid::in_field(
                     "after",
-                    "a cron job goes by its schedule, and waits for no other",
+                    "a cron job waits for no other job; for work that runs in order on a schedule, \
+                     give this job a section such as [steps.first] for each step",
                 ));
             }
-            Some(WireKind::Cron(it)) => Kind::Cron(Box::new(Cron {
-                schedule: Schedule::read(&it.schedule, &it.time_zone)?,
-                overlap: if it.overlap() == Overlap::Unspecified {
-                    Overlap::Skip
-                } else {
-                    it.overlap()
-                },
-                skip_missed: it.skip_missed,
-                run: read_policy(&it.run.unwrap_or_default())?,
-            })),
+            Some(WireKind::Cron(it)) => {
+                batch = it.run.unwrap_or_default();
+                let overlap = Some(it.overlap()).filter(|&it| it != Overlap::Unspecified);
+                Kind::Cron(Box::new(Cron {
+                    schedule: Schedule::read(&it.schedule, &it.time_zone)?,
+                    overlap: overlap.unwrap_or(Overlap::Skip),
+                    skip_missed: it.skip_missed,
+                }))
+            }
         };
         Invalid::unless_within("jobs", message.after.len(), AFTER)
             .map_err(|why| Invalid::in_field("after", why))?;
-        message.after.iter().try_for_each(|name| check_name("after", name))?;
+        for text in &message.after {
+            let qualified = JobId::qualified(text).map(|it| it.name);
+            check_name("after", "job name", qualified.as_ref().unwrap_or(text))?;
+        }
         if message.after.contains(&message.name) {
             return Err(Invalid::in_field(
                 "after",
                 format!("{0} -> {0} is a cycle; take {0:?} out", message.name),
             ));
         }
-        Invalid::unless_within("constraints", message.constraints.len(), limits::CONSTRAINTS)
-            .map_err(|why| Invalid::in_field("constraints", why))?;
-        let constraints = message.constraints.iter().cloned().map(Constraint::try_from);
-        let task = message.task.clone().unwrap_or_default();
-        if task.kind.is_some() || task.mesos.is_some() {
-            return Err(Invalid::new("a job's task is a plain command"));
+        let steps = Step::read_all(&message, batch)?;
+        if !message.steps.is_empty() {
+            message.count = steps.iter().filter_map(|it| it.count).sum();
         }
-        let task = TaskTemplate::try_from(task)?;
-        task.validate()
-            .map_err(|why| why.field().map_or(why.clone(), |key| Invalid::in_field(key, why)))?;
+        let chosen = Indices::chosen(message.indices.iter().map(|it| (it.first, it.last)))
+            .map_err(|why| Invalid::in_field("indices", why))?;
         let first = span("backoff", message.backoff_millis, 1)?.max(Duration::from_millis(10));
         let spec = Self {
             role: message.role.parse().map_err(|why| Invalid::in_field("role", why))?,
-            task,
-            constraints: constraints
-                .collect::<Result<_, _>>()
-                .map_err(|why| Invalid::in_field("constraints", why))?,
+            steps,
+            indices: Some(chosen).filter(|it| !it.is_empty()),
+            hooks: Hook::read_all(&message)?,
             kind,
             backoff: (first, span("max_backoff", message.max_backoff_millis, 60)?.max(first)),
             message,
@@ -230,6 +225,20 @@ impl Spec {
     }
 
     pub fn check_count(&self, count: u64) -> Result<(), Invalid> {
+        match &self.indices {
+            Some(_) if self.service().is_some() || self.is_pipeline() => {
+                return Err(Invalid::in_field("indices", "a service or a job with steps has none"));
+            }
+            Some(chosen) if chosen.end() > count => {
+                let why = format!("{} is not below the count, which is {count}", chosen.end() - 1);
+                return Err(Invalid::in_field("indices", why));
+            }
+            None if self.is_pipeline() && count != self.message.count => {
+                return Err(Invalid::in_field("count", "each step has its own; edit the job file"));
+            }
+            None if self.is_pipeline() => return self.check_instance_volumes(count),
+            _ => {}
+        }
         let allowed = if self.service().is_some() { 0..=INSTANCES } else { 1..=INDICES };
         if allowed.contains(&count) {
             return self.check_instance_volumes(count);
@@ -241,7 +250,7 @@ impl Spec {
     pub fn kind_name(&self) -> &'static str {
         match self.kind {
             Kind::Service(_) => "service",
-            Kind::Batch(_) => "batch",
+            Kind::Batch => "batch",
             Kind::Cron(_) => "cron",
         }
     }
@@ -250,13 +259,20 @@ impl Spec {
         if let Kind::Service(it) = self.kind { Some(it) } else { None }
     }
 
-    /// The settings of each run, for a batch or a cron job.
-    pub fn batch(&self) -> Option<Policy> {
-        match &self.kind {
-            Kind::Service(_) => None,
-            Kind::Batch(it) => Some(*it),
-            Kind::Cron(it) => Some(it.run),
-        }
+    pub fn is_pipeline(&self) -> bool {
+        !self.message.steps.is_empty()
+    }
+
+    pub fn position(&self, step: &str) -> Option<usize> {
+        self.steps.iter().position(|it| it.name == step)
+    }
+
+    pub fn step(&self, name: &str) -> Option<&Step> {
+        self.position(name).map(|at| &self.steps[at])
+    }
+
+    pub fn hook(&self, trigger: Trigger) -> Option<&Hook> {
+        self.hooks.iter().find(|it| it.trigger == trigger)
     }
 
     /// The wait after this many failures in a row.
@@ -272,35 +288,17 @@ impl Spec {
 
     /// If not, an edit replaces a service's instances.
     pub fn has_same_tasks(&self, other: &Self) -> bool {
-        (&self.task, &self.constraints, &self.role, self.message.priority)
-            == (&other.task, &other.constraints, &other.role, other.message.priority)
+        let is_same = |(own, other): (&Step, &Step)| {
+            (&own.name, own.priority) == (&other.name, other.priority) && !own.may_mend(other)
+        };
+        (&self.role, self.steps.len()) == (&other.role, other.steps.len())
+            && self.steps.iter().zip(&other.steps).all(is_same)
             && self.stops_first() == other.stops_first()
             && self.instance_mounts(0).eq(other.instance_mounts(0))
     }
 
     fn stops_first(&self) -> bool {
         self.service().is_some_and(|it| it.stop_first)
-    }
-
-    /// Whether a task that failed under `old` might succeed under this. A new priority or
-    /// role alone would not help.
-    pub fn may_mend(&self, old: &Self) -> bool {
-        (&self.task, &self.constraints) != (&old.task, &old.constraints)
-    }
-
-    pub fn template(&self) -> Task {
-        let name = &self.message.name;
-        let task = Task::from_template(self.task.clone())
-            .group(name)
-            .label(JOB_LABEL, name)
-            .env("ALLOT_JOB", name);
-        let task = task.role(self.role.clone()).priority(self.message.priority).requeue(false);
-        // An instance of a service has no progress to lose.
-        let task = task.checkpoints(self.task.checkpoints || self.service().is_some());
-        // A service is down while it waits, so it takes any agent, even one where it has failed.
-        let task = task.wait_for_other_agents(self.service().is_none());
-        let task = if self.stops_first() { task.label(WAIT_FOR_AGENT_LABEL, "true") } else { task };
-        self.constraints.iter().cloned().fold(task, Task::constraint)
     }
 
     /// The schedule with its zone, for a cron job.

@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use allot_sdk::api::job_spec::Kind;
 use allot_sdk::{Error, Invalid, Operator, Refusal, TaskTemplate, Volume, VolumeUse, api, limits};
 
+use crate::spec::templates_of;
+
 /// An owner's volumes, by name.
 pub struct OwnVolumes {
     operator: Operator,
@@ -22,8 +24,7 @@ pub fn has_volumes(spec: &api::JobSpec) -> bool {
 }
 
 fn named_volumes(spec: &api::JobSpec) -> Vec<VolumeUse> {
-    let task = spec.task.clone().and_then(|it| TaskTemplate::try_from(it).ok());
-    task.map(|it| it.volumes()).unwrap_or_default()
+    templates_of(spec).iter().flat_map(TaskTemplate::volumes).collect()
 }
 
 impl OwnVolumes {
@@ -37,12 +38,15 @@ impl OwnVolumes {
     /// Refuses a job that names an unknown volume. A service that writes a volume which is not
     /// shared is made to stop first.
     pub fn check(&self, spec: &mut api::JobSpec) -> Result<(), Error> {
+        let own = spec.task.clone().and_then(|it| TaskTemplate::try_from(it).ok());
+        let of_instances = own.map(|it| it.volumes()).unwrap_or_default();
         for used in named_volumes(spec) {
             let name = &used.name;
             let Some(volume) = self.existing.get(name.as_str()) else {
                 return Err(refuse("volumes", Volume::describe_absence(name)));
             };
             if let Some(Kind::Service(service)) = &mut spec.kind
+                && of_instances.contains(&used)
                 && !volume.shared
                 && !used.read_only
             {

@@ -31,6 +31,21 @@ pub struct Job {
     pub changed_at: Timestamp,
     pub instances: Vec<Instance>,
     pub runs: Vec<Run>,
+    pub waiting: u64,
+    pub waiting_because: Option<String>,
+    pub revisions: Vec<Revision>,
+    pub pending_notifications: u32,
+    pub notification_error: Option<String>,
+}
+
+/// How one revision of a job came about.
+#[derive(Clone, Debug, Serialize)]
+pub struct Revision {
+    pub number: u64,
+    pub made_at: Timestamp,
+    pub author: Option<String>,
+    pub summary: String,
+    pub is_kept: bool,
 }
 
 /// The progress of a service's rolling update.
@@ -59,6 +74,7 @@ pub struct Instance {
     pub outdated: bool,
     pub moving: bool,
     pub failures: u32,
+    pub step: Option<String>,
 }
 
 /// Ranges of indices, each as `[first, last]`.
@@ -79,6 +95,17 @@ pub struct Run {
     pub running: Ranges,
     pub pending: Ranges,
     pub revisions: Vec<RevisionIndices>,
+    pub left_out_count: u64,
+    pub steps: Vec<Step>,
+}
+
+/// One step of a pipeline's run. It has a run's fields, for its own indices.
+#[derive(Clone, Debug, Serialize)]
+pub struct Step {
+    pub name: String,
+    pub after: Vec<String>,
+    #[serde(flatten)]
+    pub run: Run,
 }
 
 /// The indices that ran under one revision of the job.
@@ -93,6 +120,36 @@ pub fn state_word(state: api::JobState) -> String {
     enum_word(state.as_str_name(), "JOB_STATE_")
 }
 
+impl From<api::JobRun> for Run {
+    fn from(run: api::JobRun) -> Self {
+        let ranges =
+            |all: Vec<api::IndexRange>| all.into_iter().map(|it| [it.first, it.last]).collect();
+        let step = |api::JobStepRun { name, after, run }| Step {
+            name,
+            after,
+            run: run.unwrap_or_default().into(),
+        };
+        Self {
+            state: state_word(run.state()),
+            number: run.number,
+            started_at: Timestamp::from_micros(run.started_unix_micros),
+            ended_at: run.ended_unix_micros.map(Timestamp::from_micros),
+            count: run.count,
+            succeeded_count: run.succeeded_count,
+            failed_count: run.failed_count,
+            succeeded: ranges(run.succeeded),
+            failed: ranges(run.failed),
+            running: ranges(run.running),
+            pending: ranges(run.pending),
+            revisions: (run.revisions.into_iter())
+                .map(|it| RevisionIndices { revision: it.revision, indices: ranges(it.indices) })
+                .collect(),
+            left_out_count: run.left_out_count,
+            steps: run.steps.into_iter().map(step).collect(),
+        }
+    }
+}
+
 impl From<api::JobView> for Job {
     fn from(view: api::JobView) -> Self {
         let instance = |it: api::JobInstance| Instance {
@@ -104,24 +161,14 @@ impl From<api::JobView> for Job {
             outdated: it.outdated,
             moving: it.moving,
             failures: it.failures,
+            step: non_empty(it.step),
         };
-        let ranges =
-            |all: Vec<api::IndexRange>| all.into_iter().map(|it| [it.first, it.last]).collect();
-        let run = |it: api::JobRun| Run {
-            state: state_word(it.state()),
+        let made = |it: api::JobRevisionView| Revision {
             number: it.number,
-            started_at: Timestamp::from_micros(it.started_unix_micros),
-            ended_at: it.ended_unix_micros.map(Timestamp::from_micros),
-            count: it.count,
-            succeeded_count: it.succeeded_count,
-            failed_count: it.failed_count,
-            succeeded: ranges(it.succeeded),
-            failed: ranges(it.failed),
-            running: ranges(it.running),
-            pending: ranges(it.pending),
-            revisions: (it.revisions.into_iter())
-                .map(|it| RevisionIndices { revision: it.revision, indices: ranges(it.indices) })
-                .collect(),
+            made_at: Timestamp::from_micros(it.made_unix_micros),
+            author: non_empty(it.author),
+            summary: it.summary,
+            is_kept: it.is_kept,
         };
         let revision = view.rolled_back_revision;
         Self {
@@ -152,7 +199,12 @@ impl From<api::JobView> for Job {
             last_failure: non_empty(view.last_failure),
             changed_at: Timestamp::from_micros(view.changed_unix_micros),
             instances: view.instances.into_iter().map(instance).collect(),
-            runs: view.runs.into_iter().map(run).collect(),
+            runs: view.runs.into_iter().map(Into::into).collect(),
+            waiting: view.waiting,
+            waiting_because: non_empty(view.waiting_because),
+            revisions: view.revisions.into_iter().map(made).collect(),
+            pending_notifications: view.pending_notifications,
+            notification_error: non_empty(view.notification_error),
         }
     }
 }

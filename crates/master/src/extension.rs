@@ -20,8 +20,8 @@ pub use crate::access::{Caller, sign_out_cookie};
 pub use crate::archive::{History, NoteChange};
 use crate::engine_handle::{EngineHandle, EngineMessage};
 use crate::in_process::InProcessConnector;
-pub use crate::metrics::Counts;
 use crate::metrics::Metrics;
+pub use crate::metrics::{Counts, MetricFamily};
 use crate::send_queue::{SendQueue, SendStream};
 use crate::services::{Sandbox, check_name, find_task};
 use crate::sessions::OpenSession;
@@ -42,6 +42,11 @@ pub trait Extension: std::fmt::Debug + Send + Sync {
 
     /// What the change adds to the archive. It is stored in the same commit, so this must be quick.
     fn archive_entries(&self, _note: NoteChange<'_>) -> Vec<ArchiveEntry> {
+        Vec::new()
+    }
+
+    /// What it adds to `/metrics`. This is called for each scrape, and must not wait.
+    fn metrics(&self) -> Vec<MetricFamily> {
         Vec::new()
     }
 }

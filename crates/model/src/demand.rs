@@ -105,6 +105,7 @@ impl DemandKey {
     #[doc(hidden)]
     pub fn job(&self, framework: &FrameworkName) -> Option<&str> {
         let (group, _hash) = self.as_str().strip_prefix(Self::SUBMITTED)?.rsplit_once('.')?;
-        framework.as_str().starts_with(OWN_FRAMEWORKS).then_some(group)
+        // A step's group is `JOB.STEP`.
+        group.split('.').next().filter(|_| framework.as_str().starts_with(OWN_FRAMEWORKS))
     }
 }

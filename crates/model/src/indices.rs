@@ -1,7 +1,11 @@
 //! A set of task indices, stored as ranges so that millions of consecutive ones take little space.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
+use std::str::FromStr;
+
+use crate::{Invalid, limits};
 
 /// A set of task indices, kept as ranges.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,6 +16,25 @@ pub struct Indices {
 }
 
 impl Indices {
+    /// The most ranges that a user may choose.
+    pub const CHOSEN_RANGES: usize = 10_000;
+
+    /// The indices that a user has chosen, as each range's first and last index.
+    pub fn chosen(ranges: impl ExactSizeIterator<Item = (u64, u64)>) -> Result<Self, Invalid> {
+        Invalid::unless_within("ranges of indices", ranges.len(), Self::CHOSEN_RANGES)?;
+        let mut set = Self::default();
+        for (first, last) in ranges {
+            if last < first {
+                return Err(Invalid::new(format!("{first}-{last} is empty; write {last}-{first}")));
+            }
+            if last >= limits::DEMAND_COUNT {
+                return Err(Invalid::new(format!("an index is below {}", limits::DEMAND_COUNT)));
+            }
+            set.insert_all(&Self::of(first..last + 1));
+        }
+        Ok(set)
+    }
+
     fn of_runs(runs: BTreeMap<u64, u64>) -> Self {
         Self { count: runs.iter().map(|(start, end)| end - start).sum(), runs }
     }
@@ -145,6 +168,30 @@ impl Indices {
     }
 }
 
+/// Reads `2,4-5`. Spaces may separate the ranges too.
+impl FromStr for Indices {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let range = |word: &str| {
+            let (first, last) = word.split_once('-').unwrap_or((word, word));
+            first.parse().ok().zip(last.parse().ok())
+        };
+        let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|it| !it.is_empty());
+        match words.map(range).collect::<Option<Vec<_>>>() {
+            Some(ranges) if !ranges.is_empty() => Self::chosen(ranges.into_iter()),
+            _ => Err(Invalid::value("indices", text, "write numbers and ranges, such as 2,4-5")),
+        }
+    }
+}
+
+impl fmt::Display for Indices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ranges = self.ranges().map(|it| crate::display::range(it.start, it.end - 1));
+        f.pad(&Vec::from_iter(ranges).join(","))
+    }
+}
+
 impl FromIterator<u64> for Indices {
     fn from_iter<I: IntoIterator<Item = u64>>(indices: I) -> Self {
         let mut set = Self::default();
@@ -170,6 +217,16 @@ mod tests {
             assert_eq!(set.count_below(index), u64::from((bits % (1 << index)).count_ones()));
             assert_eq!(set.remove(index), bits >> index & 1 == 1);
             assert_eq!(set, of_bits(bits & !(1 << index)));
+        }
+    }
+
+    #[test]
+    fn a_list_as_people_type_it_reads_like_a_clean_one() {
+        for text in ["2,4-6", " 4-5, 2 ,5-6,", "2 4\r\n5\n6"] {
+            assert_eq!(text.parse::<Indices>().unwrap().to_string(), "2,4-6");
+        }
+        for text in ["", "a", "1-", "-1", "5-4", "1 - 3", "0-15:4", "18446744073709551615"] {
+            assert!(text.parse::<Indices>().is_err(), "{text}");
         }
     }
 

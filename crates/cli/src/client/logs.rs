@@ -30,7 +30,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
             if !operator.job(&args.task).await.is_ok_and(|job| job.name == args.task) {
                 return Err(error.into());
             }
-            super::job::latest_task(operator, &args.task, None).await?
+            super::job::latest_task(operator, &args.task, &Default::default()).await?
         }
         found => found?.id.parse()?,
     };

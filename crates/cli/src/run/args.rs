@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use allot_model::{FrameworkName, Grant, Invalid, RoleName, TaskSpec, limits};
+use allot_model::{FrameworkName, Grant, Indices, Invalid, RoleName, TaskSpec, limits};
 use allot_proto::{TOKEN_FILE_VARIABLE, TOKEN_VARIABLE};
 use anyhow::{Context, bail};
 use nix::unistd::{User, getuid};
@@ -20,6 +20,7 @@ Examples:
   allot run -t --cpus 2 --mem 4GiB -- bash
   gunzip < log.gz | allot run -- wc -l
   allot run --cpus 4 --mem 8GiB --gpus 1 --env WANDB_API_KEY --cwd /data -- python3 train.py
+  allot run --detach --name sweep -n 300 --file venv --file train.py -- venv/bin/python train.py
   allot run -n 1000 --retries 2 --name thumbnails -- /opt/bin/thumbnail
   allot run -n 3 --constraint rack=r1 --constraint 'max 1 per hostname' -- /opt/bin/probe
   allot run --file params.json --time-limit 2h --cpus 2 --cpu-cap -- ./train.sh
@@ -27,7 +28,7 @@ Examples:
   allot run --health-http /ready --health-interval 2s --retries 5 -- ./serve.sh
 
 Files go into the task's sandbox, where it starts. A COMMAND that begins with ./ is sent along like
-a --file, unless there is a --cwd. What is sent may be 256 KiB in all; --fetch anything larger.
+a --file, unless there is a --cwd. What is sent may be 1 GiB in all, and is sent only once.
 With --local the task starts here and COMMAND is not sent; files still go to $ALLOT_SANDBOX.
 
 Options of --fetch, after commas:
@@ -58,6 +59,9 @@ pub struct Args {
     /// Run on this machine with no cluster, in this directory and environment
     #[arg(long)]
     pub(super) local: bool,
+    /// Submit it as a batch job, print the job's name and return
+    #[arg(short, long, conflicts_with_all = ["local", "tty"])]
+    pub(super) detach: bool,
     /// A name for listings, which no other live run may have
     #[arg(long, value_parser = name)]
     name: Option<FrameworkName>,
@@ -65,9 +69,12 @@ pub struct Args {
     /// users/LOGIN]
     #[arg(long)]
     pub(super) role: Option<RoleName>,
-    /// How many tasks to run
-    #[arg(short = 'n', long, default_value = "1", value_parser = count)]
-    count: u64,
+    /// How many tasks to run [default: 1]
+    #[arg(short = 'n', long, value_parser = count)]
+    count: Option<u64>,
+    /// Run only these indices, such as 2,4-5
+    #[arg(long, value_name = "LIST")]
+    indices: Option<Indices>,
     /// How often to run a failed or lost task again
     #[arg(long, value_name = "N", default_value = "0", value_parser = retries)]
     retries: u32,
@@ -119,12 +126,22 @@ impl Args {
         let mut task =
             TaskSpec::from_template("template".parse()?, options.template(Path::new(""))?);
         task.name = self.name.as_ref().map(ToString::to_string).unwrap_or_default();
-        task.validate()?;
+        // Each task also gets its index, in a variable and in its name.
+        let mut largest = task.clone();
+        largest.command.env.insert("ALLOT_TASK_INDEX".into(), u128::MAX.to_string());
+        largest.labels.insert(allot_jobs::PARTIAL_RUN_LABEL.into(), "true".into());
+        largest.validate()?;
         let program_is_missing =
             task.image.is_none() && options::program_is_missing(&task.command, &task.files);
         let priority = options.priority;
-        let Self { count, retries, .. } = *self;
-        Ok(RunSpec { task, priority, constraints, count, retries, program_is_missing })
+        let indices = self.indices.clone();
+        let needed = indices.as_ref().map_or(1, Indices::end);
+        let count = self.count.unwrap_or(needed);
+        if count < needed {
+            bail!("--indices has {}, and with -n {count} the last is {}", needed - 1, count - 1);
+        }
+        let retries = self.retries;
+        Ok(RunSpec { task, priority, constraints, count, indices, retries, program_is_missing })
     }
 }
 

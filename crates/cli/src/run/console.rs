@@ -37,7 +37,7 @@ enum Message {
 impl Console {
     /// The receiver gets the first failure to write to stdout.
     pub fn start(spec: &RunSpec, quiet: bool) -> io::Result<(Self, mpsc::Receiver<io::Error>)> {
-        let tasks = spec.count;
+        let tasks = spec.size();
         // A single task's output may stop within a line, where a bar would write over it.
         let bar = (tasks > 1 && !quiet && io::stderr().is_terminal()).then(|| {
             let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {wide_msg}");

@@ -202,10 +202,15 @@ impl EventLoop<'_> {
     async fn conclude(&self) -> u8 {
         let progress = &self.tasks.progress;
         let failed = progress.failed();
-        let total = progress.batch.ended.count();
+        let total = progress.batch.finished();
         let is_incomplete = progress.shown.has_gaps() || self.console.stderr_failed();
         if failed > 0 && total > 1 {
             self.console.warn(&format!("{failed} of {total} tasks did not succeed"));
+            // After an attach, the earlier failures are only counted.
+            let indices = &progress.batch.failed;
+            if indices.count() == failed && failed < total && progress.stopped.is_none() {
+                self.console.note(&format!("to run only those again, add --indices {indices}"));
+            }
         }
         if is_incomplete {
             self.console.warn("the output is incomplete: some of it was lost");

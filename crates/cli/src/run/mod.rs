@@ -10,6 +10,7 @@ mod args;
 mod attach;
 mod attempt;
 mod console;
+mod detach;
 mod event_loop;
 pub mod exit;
 pub mod gaps;
@@ -95,6 +96,9 @@ fn exit_code(end: anyhow::Result<End>) -> ExitCode {
 
 async fn run_somewhere(args: &Args, target: &TargetFlags) -> anyhow::Result<End> {
     let mut spec = args.spec()?;
+    if args.detach {
+        return detach::submit(&target.resolve()?, args, spec).await.map(|()| End::Complete(0));
+    }
     let stdin = Plan::choose(&mut spec, args.tty, args.no_stdin)?;
     let mut signals = StopSignals::catch()?.and_hangup()?;
     if !args.local {
@@ -134,6 +138,16 @@ fn check_own_user(user: Option<&str>) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Pins the image and sends the files. The run's notes then keep those.
+async fn prepare(target: &Target, spec: &mut RunSpec, quiet: bool) -> anyhow::Result<()> {
+    image::pin(target, spec).await?;
+    if !spec.task.needs().content {
+        return Ok(());
+    }
+    let operator = target.operator().await?;
+    crate::options::upload(&operator, &Default::default(), [&spec.task.template], quiet).await
+}
+
 async fn run_on(
     target: &Target,
     args: &Args,
@@ -142,7 +156,7 @@ async fn run_on(
     signals: &mut StopSignals,
 ) -> anyhow::Result<End> {
     tokio::select! {
-        pinned = image::pin(target, &mut spec) => pinned?,
+        prepared = prepare(target, &mut spec, args.quiet) => prepared?,
         name = signals.next() => return Ok(End::Abandoned(event_loop::code_for(name))),
     }
     let mut start = std::pin::pin!(connect(target, args, spec, stdin));
@@ -275,7 +289,7 @@ async fn connect(
         }
     };
     let stdin = stdin.adapt(&mut spec, &operator).await;
-    let progress = Progress::new(spec.count);
+    let progress = Progress::new(spec.new_batch());
     Ok(Start {
         operator,
         framework,

@@ -120,8 +120,8 @@ impl Shown {
 }
 
 impl Progress {
-    pub fn new(count: u64) -> Self {
-        Self { batch: Batch::new(count), ..Self::default() }
+    pub fn new(batch: Batch) -> Self {
+        Self { batch, ..Self::default() }
     }
 
     /// How many indices have failed for good.
@@ -238,8 +238,8 @@ impl Progress {
         offsets.retain(|attempt, _| !complete.contains(attempt.index));
         let shown =
             ShownState { complete, offsets, has_gaps: totals.has_gaps, ..Default::default() };
-        let mut batch = Batch::new(spec.count);
-        batch.ended = Indices::from_lengths(&stored.done, spec.count)?;
+        let mut batch = spec.new_batch();
+        batch.ended.insert_all(&Indices::from_lengths(&stored.done, spec.count)?);
         for &index in stored.retries.keys().chain(stored.revocations.keys()) {
             let count = |counts: &BTreeMap<u64, u32>| counts.get(&index).copied().unwrap_or(0);
             batch.set_attempts(index, attempts(count(&stored.retries), count(&stored.revocations)));

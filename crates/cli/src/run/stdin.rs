@@ -39,7 +39,10 @@ impl Plan {
     /// For a new run. It also sets the task's stdin.
     pub fn choose(spec: &mut RunSpec, has_terminal: bool, no_stdin: bool) -> anyhow::Result<Self> {
         if has_terminal {
-            anyhow::ensure!(spec.count == 1, "a terminal serves only one task; leave out -t or -n");
+            anyhow::ensure!(
+                spec.size() == 1,
+                "a terminal serves only one task; leave out -t or -n"
+            );
             spec.task.stdin = Stdin::Terminal(terminal::size());
             spec.task.command.env.entry("TERM".into()).or_insert_with(terminal::term);
         }
@@ -47,7 +50,7 @@ impl Plan {
             _ if no_stdin => Self::Decline,
             kind if has_terminal => Self::Pass(kind),
             Kind::Empty | Kind::Terminal => Self::Decline,
-            kind if spec.count > 1 => Self::TooManyTasks(kind),
+            kind if spec.size() > 1 => Self::TooManyTasks(kind),
             kind => {
                 spec.task.stdin = Stdin::Pipe;
                 Self::Pass(kind)

@@ -71,7 +71,7 @@ impl Tasks {
         Self {
             addresses: has_ports.then(|| Addresses::start(operator.clone(), console.clone())),
             template: spec.template().backpressure(true),
-            relays: Relays::new(operator, console.clone(), progress.shown.clone(), spec.count > 1),
+            relays: Relays::new(operator, console.clone(), progress.shown.clone(), spec.size() > 1),
             spec,
             id_prefix,
             console,
@@ -122,7 +122,7 @@ impl Tasks {
                 self.submit(framework, self.progress.due(index), Vec::new());
             }
         }
-        let ended = self.progress.batch.ended.count();
+        let ended = self.progress.batch.finished();
         self.console.progress(ended, self.started.len(), self.progress.failed());
     }
 
@@ -165,7 +165,7 @@ impl Tasks {
                 self.addresses.iter().for_each(|it| it.print(status.task.clone()));
                 let end_sender = self.relays.start(status.task.clone(), attempt);
                 self.started.insert(id, (status.task.clone(), end_sender));
-                if self.spec.count == 1 {
+                if self.spec.size() == 1 {
                     self.feed.set_running(Some(status.task.clone()));
                 }
             }
@@ -184,7 +184,7 @@ impl Tasks {
             self.unhealthy.insert(id);
         } else if self.unhealthy.remove(&id) {
             self.console.warn(&format!("task {} is healthy again", status.task));
-        } else if self.spec.count == 1 {
+        } else if self.spec.size() == 1 {
             self.console.note(&format!("task {} is healthy", status.task));
         }
     }
@@ -200,7 +200,7 @@ impl Tasks {
         let Some(attempt) = self.live.remove(id) else { return };
         self.unhealthy.remove(id);
         let cause = EndCause::of(status).unwrap_or(EndCause::Failed);
-        if self.spec.count == 1 {
+        if self.spec.size() == 1 {
             self.feed.set_running(None);
         }
         let mut policy = self.policy();
@@ -273,7 +273,7 @@ impl Tasks {
                 return Some(message + "; it is queued again");
             }
             // The run's own exit code already reports this.
-            (Outcome::Failed, Some(Reason::Exited)) if self.spec.count == 1 && next.is_none() => {
+            (Outcome::Failed, Some(Reason::Exited)) if self.spec.size() == 1 && next.is_none() => {
                 return None;
             }
             (
@@ -299,19 +299,19 @@ impl Tasks {
     /// Tells the user how to find the output and the sandboxes, if any task has run.
     pub fn output_hint(&self, run: &str) -> Option<String> {
         let id = self.last_run.as_ref()?;
-        let id_prefix = &self.id_prefix;
-        let ids = match self.spec.count {
-            1 => {
-                return Some(format!(
-                    "for its output and files, use `allot logs {id}` and `allot cp {id}:PATH .`"
-                ));
-            }
-            count if self.has_plain_ids => {
-                format!("the task ids are {id_prefix}.0 to {id_prefix}.{}", count - 1)
-            }
-            _ => format!("`allot tasks --framework {run}` lists the task ids"),
+        if self.spec.size() == 1 {
+            return Some(format!(
+                "for its output and files, use `allot logs {id}` and `allot cp {id}:PATH .`"
+            ));
+        }
+        let ids = if self.has_plain_ids && self.spec.indices.is_none() {
+            format!("the task ids are {0}.0 to {0}.{1}", self.id_prefix, self.spec.count - 1)
+        } else {
+            format!("`allot tasks --framework {run}` lists the task ids")
         };
-        Some(format!("{ids}; pass one to `allot logs` or `allot cp`"))
+        Some(format!(
+            "{ids}; pass one to `allot logs`, or collect files with `allot cp {run}:PATH DIR`"
+        ))
     }
 
     /// Saves notes. If that fails, the run is marked as not attachable, because outdated notes

@@ -8,7 +8,8 @@ use prost::Message;
 
 use super::job::Job;
 use super::{Scheduler, framework_of};
-use crate::spec::{FAILED_INDICES, Spec};
+use crate::directory::JobId;
+use crate::spec::{Spec, Step};
 
 /// The most jobs that one owner may have.
 pub(super) const JOBS: usize = 1000;
@@ -21,51 +22,52 @@ pub(super) const BYTES: usize = 8 << 20;
 pub const SPARE_NOTES: usize = limits::NOTES - 4 * JOBS - 6;
 
 impl Scheduler {
-    pub(super) fn check_after(&self, spec: &Spec) -> Result<(), Invalid> {
+    /// With `is_new_run`, the job is to wait again even for the jobs that it has already waited for.
+    pub(super) fn check_after(&self, spec: &Spec, is_new_run: bool) -> Result<(), Invalid> {
         let name = &spec.message.name;
-        let after = &spec.message.after;
-        let known = self
-            .jobs
-            .get(name)
-            .filter(|it| it.state.has_started)
-            .map(|it| &it.spec().message.after);
-        for other in after.iter().filter(|it| known.is_none_or(|known| !known.contains(it))) {
-            let Some(entry) = self.directory.get(other) else {
-                return Err(Invalid::in_field(
-                    "after",
-                    self.directory.describe_absence(other, "run it first"),
-                ));
-            };
-            if entry.is_cron {
-                return Err(Invalid::in_field(
-                    "after",
-                    format!("{other} is a cron job, which never ends"),
-                ));
+        let own_id = self.id_of(name);
+        let refuse = |why: String| Err(Invalid::in_field("after", why));
+        let started = self.jobs.get(name).filter(|it| it.state.has_started && !is_new_run);
+        let known = started.map_or(&[][..], |it| &it.spec().message.after);
+        let mut frontier = Vec::new();
+        for text in &spec.message.after {
+            let id = self.directory.referred_to(&self.owner, text);
+            match id.as_ref().and_then(|it| self.directory.get(it)) {
+                _ if known.contains(text) => {}
+                None => return refuse(self.directory.describe_absence(text, "run it first")),
+                Some(entry) if entry.is_cron => {
+                    return refuse(format!("{text} is a cron job, which never ends"));
+                }
+                Some(_) => {}
             }
+            frontier.extend(id);
         }
+
         // Search for a cycle. This maps each reachable job to the job from which it was reached.
         let mut reached: BTreeMap<_, _> =
-            after.iter().map(|it| (it.clone(), name.clone())).collect();
-        let mut frontier = after.clone();
+            frontier.iter().map(|it| (it.clone(), own_id.clone())).collect();
+        let shown =
+            |id: &JobId| if id.owner == self.owner { id.name.clone() } else { id.to_string() };
         while let Some(from) = frontier.pop() {
             let Some(entry) = self.directory.get(&from) else { continue };
-            for next in &*entry.after {
-                if next == name {
+            for text in &*entry.after {
+                // The directory does not have a new job yet.
+                let next = match self.directory.referred_to(&from.owner, text) {
+                    _ if text == name && from.owner == self.owner => own_id.clone(),
+                    None if text == name || *text == own_id.to_string() => own_id.clone(),
+                    None => continue,
+                    Some(next) => next,
+                };
+                if next == own_id {
                     let back = std::iter::successors(Some(&from), |it| reached.get(*it));
-                    let mut cycle: Vec<_> = back.map(String::as_str).collect();
+                    let mut cycle: Vec<_> = back.map(shown).collect();
                     cycle.reverse();
-                    return Err(Invalid::in_field(
-                        "after",
-                        format!(
-                            "{} -> {name} is a cycle; take {:?} out",
-                            cycle.join(" -> "),
-                            cycle[1]
-                        ),
-                    ));
+                    let path = cycle.join(" -> ");
+                    return refuse(format!("{path} -> {name} is a cycle; take {:?} out", cycle[1]));
                 }
-                if !reached.contains_key(next) {
+                if !reached.contains_key(&next) {
                     reached.insert(next.clone(), from.clone());
-                    frontier.push(next.clone());
+                    frontier.push(next);
                 }
             }
         }
@@ -102,24 +104,25 @@ pub(super) fn check_rights(grant: Option<&Grant>, spec: &Spec) -> Result<(), Ref
     if !grant.allows_role(&spec.role) {
         return deny("role", format!("is not for the role {}", spec.role));
     }
-    match &spec.task.command.user {
-        Some(user) if !grant.task_users.contains(user) => {
-            let hint =
-                spec.task.image.as_ref().map(|_| "; for a user of the image, use image_user");
-            deny("user", format!("may not run tasks as {user:?}{}", hint.unwrap_or_default()))
+    for (task, _) in spec.tasks() {
+        if let Some(user) = task.command.user.as_ref().filter(|it| !grant.task_users.contains(it)) {
+            let hint = task.image.as_ref().map(|_| "; for a user of the image, use image_user");
+            return deny(
+                "user",
+                format!("may not run tasks as {user:?}{}", hint.unwrap_or_default()),
+            );
         }
-        _ => Ok(()),
     }
+    Ok(())
 }
 
 impl Job {
     /// An estimate, with space for as many failed indices as the job may have.
     pub(super) fn stored_bytes(&self) -> usize {
-        let failures = self
-            .spec()
-            .batch()
-            .map_or(0, |it| it.max_failed.min(self.state.count).min(FAILED_INDICES));
+        let failures = |(step, size): (&Step, u64)| step.policy.max_failed.min(size);
+        let steps = self.spec().steps.iter().filter(|_| self.spec().service().is_none());
+        let failures: u64 = steps.zip(self.sizes()).map(failures).sum();
         let specs = self.revisions.values().map(|it| it.spec.message.encoded_len());
-        specs.sum::<usize>() + 1024 + 4 * failures as usize
+        specs.sum::<usize>() + 1024 * self.spec().tasks().count() + 4 * failures as usize
     }
 }

@@ -14,7 +14,7 @@ use allot_sdk::{Principal, Time};
 use super::admission::{BYTES, JOBS};
 use super::job::{Job, State};
 use super::run::Run;
-use super::views::ranges;
+use super::run_views::{describe_end, parts_mut, progress, ranges};
 use super::{Scheduler, framework_of, stored};
 use crate::spec::Kind;
 
@@ -46,6 +46,13 @@ pub fn archive_entries(
     }
     log.runs(&before, &after);
     log.updates(&before, &after);
+    if after.notifications.given_up > before.notifications.given_up {
+        let why = &after.notifications.error;
+        log.event(
+            "notification_failed",
+            format!("a notification of job {job} was given up: {why}"),
+        );
+    }
     if new.is_empty() {
         log.add(Entry::JobLeft(JobLeft { job: job.into(), is_archived: before.is_archived }));
     } else if old.is_empty() {
@@ -108,15 +115,16 @@ impl Log<'_> {
 
     fn end_of(&mut self, run: &Run) {
         let mut view = run.view();
-        view.failed = ranges(&run.batch.within_count(&run.batch.failed));
-        view.failed.truncate(FAILED_RANGES);
-        let (what, verb) = match view.state() {
-            JobState::Succeeded => ("run_succeeded", "has succeeded"),
-            JobState::Failed => ("run_failed", "has failed"),
-            _ => ("run_stopped", "was stopped"),
+        for (view, step) in parts_mut(&mut view).into_iter().zip(&run.steps) {
+            view.failed = ranges(&step.batch.within_count(&step.batch.failed));
+            view.failed.truncate(FAILED_RANGES / run.steps.len());
+        }
+        let what = match view.state() {
+            JobState::Succeeded => "run_succeeded",
+            JobState::Failed => "run_failed",
+            _ => "run_stopped",
         };
-        let message = format!("run {} of job {} {verb}: {}", run.number, self.job, progress(&view));
-        self.event(what, message);
+        self.event(what, describe_end(self.job, &view));
         let (job, owner) = (self.job.into(), self.owner());
         self.add(Entry::Run(api::PastRun { job, owner, run: Some(view), is_job_archived: false }));
     }
@@ -128,7 +136,13 @@ impl Log<'_> {
         let made = after.revisions_made;
         let has_begun = after.update.is_some() || rollback.is_some_and(|it| it.0 == made);
         if has_begun && made != before.revisions_made && before.revisions_made != 0 {
-            self.event("update_began", format!("job {job} is being updated to revision {made}"));
+            let message = match after.edits.last().and_then(|it| it.restores) {
+                Some(old) => {
+                    format!("job {job} is being rolled back to revision {old}, as revision {made}")
+                }
+                None => format!("job {job} is being updated to revision {made}"),
+            };
+            self.event("update_began", message);
         }
         if let Some((revision, why)) = rollback {
             let message =
@@ -138,11 +152,6 @@ impl Log<'_> {
             self.event("update_ended", format!("job {job} is at revision {}", after.revision));
         }
     }
-}
-
-fn progress(run: &api::JobRun) -> String {
-    let failed = (run.failed_count != 0).then(|| format!(", {} failed", run.failed_count));
-    format!("{} of {} succeeded{}", run.succeeded_count, run.count, failed.unwrap_or_default())
 }
 
 /// The view of a job that has moved to the archive, from its runs, the latest first.
@@ -156,7 +165,7 @@ pub fn archived_view(runs: Vec<api::PastRun>) -> Option<api::JobView> {
         kind: JobKind::Batch.into(),
         framework: framework_of(&owner.parse().ok()),
         state: latest.state,
-        summary: format!("{}; moved to the archive", progress(&latest)),
+        summary: format!("{}; moved to the archive", progress(&latest, "")),
         count: latest.count,
         done: latest.succeeded_count,
         changed_unix_micros: latest.ended_unix_micros(),
@@ -169,7 +178,8 @@ pub fn archived_view(runs: Vec<api::PastRun>) -> Option<api::JobView> {
 impl Job {
     /// When a batch job that has nothing more to do has ended.
     pub(super) fn ended_at(&self) -> Option<Time> {
-        let is_idle = matches!(self.spec().kind, Kind::Batch(_))
+        let is_idle = matches!(self.spec().kind, Kind::Batch)
+            && self.state.notifications.pending.is_empty()
             && !(self.has_tasks() || self.state.run_is_queued || self.state.is_removed);
         self.latest_run()?.ended_at.filter(|_| is_idle)
     }

@@ -3,9 +3,11 @@
 //! The SDK creates each task of an array only when it launches it. The job finds out with the
 //! task's first status, or when it withdraws the array, and only then adds a [`LiveTask`] for it.
 
+use std::sync::Arc;
+
 use allot_sdk::{ArrayId, Indices, Task, TaskId, Time};
 
-use super::job::{Job, LiveTask, TaskName};
+use super::job::{Job, LiveTask, Series, TaskName};
 use super::{Context, Effect};
 
 #[derive(Clone)]
@@ -13,6 +15,7 @@ pub struct Array {
     pub id: ArrayId,
     /// As in [`LiveTask`].
     pub series: u64,
+    pub step: Arc<str>,
     pub generation: u64,
     pub revision: u64,
     /// The indices for which no status has arrived. Never empty.
@@ -25,22 +28,39 @@ pub struct Array {
 
 impl Array {
     fn live(&self, index: u64) -> LiveTask {
-        LiveTask::waiting(self.since, index, self.series, Some(self.generation), self.revision)
+        let series = Series { run: self.series, step: self.step.clone() };
+        LiveTask::waiting(self.since, index, series, Some(self.generation), self.revision)
+    }
+
+    pub fn is_in(&self, series: &Series) -> bool {
+        self.series == series.run && self.step == series.step
     }
 }
 
 impl Job {
-    /// The id pattern and the template of the tasks with this tag. `run` is `None` for a service.
-    pub fn describe_tasks(&self, revision: u64, run: Option<u64>, tag: &str) -> (ArrayId, Task) {
-        let series = run.unwrap_or(self.revisions[&revision].generation);
-        let suffix = run.map(|_| format!(".r{revision}")).unwrap_or_default();
+    /// A service's tasks carry their generation in place of a run's number.
+    pub fn series_in_id(&self, revision: u64, series: &Series) -> Series {
+        let run = if series.run == 0 { self.revisions[&revision].generation } else { series.run };
+        Series { run, step: series.step.clone() }
+    }
+
+    /// The id pattern and the template of the tasks with this tag.
+    pub fn describe_tasks(&self, revision: u64, series: &Series, tag: &str) -> (ArrayId, Task) {
+        let spec = &self.revisions[&revision].spec;
+        let mut task = spec.step_task(spec.step(&series.step).expect("a step of this revision"));
+        let mut suffix = format!(".{}.{tag}", self.series_in_id(revision, series).run);
         let prefix = format!("{}.", self.name);
-        let template = self.revisions[&revision].template.clone().name(&prefix);
-        let id = ArrayId::new(prefix, format!(".{series}.{tag}{suffix}"));
-        (
-            id.expect("a job's name and numbers make an id"),
-            run.into_iter().fold(template, |task, run| task.env("ALLOT_JOB_RUN", run.to_string())),
-        )
+        let mut name = prefix.clone();
+        if series.run != 0 {
+            suffix += &format!(".r{revision}");
+            task = task.env("ALLOT_JOB_RUN", series.run.to_string());
+        }
+        if !series.step.is_empty() {
+            suffix += &format!(".{}", series.step);
+            name += &format!("{}.", series.step);
+        }
+        let id = ArrayId::new(prefix, suffix).expect("a job's name and numbers make an id");
+        (id, task.name(name))
     }
 
     pub fn launch_array(
@@ -48,23 +68,28 @@ impl Job {
         context: &mut Context,
         revision: u64,
         indices: Indices,
-        run: Option<u64>,
+        series: &Series,
     ) {
         let Some(first) = indices.first() else { return };
         let generation = self.revisions[&revision].generation;
-        let series = run.unwrap_or(generation);
+        let in_id = self.series_in_id(revision, series);
         let has_room = |it: &Array| {
-            (it.series, it.revision) == (series, revision)
+            it.is_in(&in_id)
+                && it.revision == revision
                 && it.takes_from <= first
                 && !it.is_withdrawn
         };
-        let open = self.last_array.clone().filter(|tag| self.arrays.get(tag).is_some_and(has_room));
+        let open = self
+            .last_arrays
+            .remove(&series.step)
+            .filter(|tag| self.arrays.get(tag).is_some_and(has_room));
         let tag = open.unwrap_or_else(|| context.new_tag());
-        let (id, template) = self.describe_tasks(revision, run, &tag);
-        self.last_array = Some(tag.clone());
+        let (id, template) = self.describe_tasks(revision, series, &tag);
+        self.last_arrays.insert(series.step.clone(), tag.clone());
         let array = self.arrays.entry(tag).or_insert_with(|| Array {
             id: id.clone(),
-            series,
+            series: in_id.run,
+            step: in_id.step,
             generation,
             revision,
             indices: Indices::default(),

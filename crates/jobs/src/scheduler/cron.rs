@@ -34,11 +34,11 @@ impl Job {
             }
             self.plan_next_run(context, cron);
         }
-        self.evaluate_runs(context, cron.run);
+        self.evaluate_runs(context);
         if self.state.run_is_queued && self.open_runs() == 0 {
             self.state.run_is_queued = false;
             self.begin_run(wall);
-            self.evaluate_runs(context, cron.run);
+            self.evaluate_runs(context);
         }
         if let Some(at) = self.state.next_run {
             self.wake_at(context.now + at.since(wall));
@@ -82,8 +82,11 @@ impl Job {
         self.state.last_due = Some(due).filter(|_| !is_late && !has_jumped);
         let recently = Time::default() + wall.since(Time::default()).saturating_sub(LATE);
         if cron.skip_missed && cron.schedule.next_after(recently).is_none_or(|at| wall < at) {
-            self.state.skipped_runs += 1;
-            return;
+            return self.skip_run(wall);
+        }
+        if is_late && cron.schedule.next_after(due).is_some_and(|at| at <= wall) {
+            // One run stands in for several.
+            self.state.last_missed = Some(wall);
         }
         // A run that began while the clock was ahead must not cause this one to be skipped.
         let is_from_the_future = |run: &Run| run.ended_at.is_none() && due <= run.started_at;
@@ -93,14 +96,24 @@ impl Job {
     }
 
     pub fn run_is_due(&mut self, wall: Time, overlap: Overlap) {
-        match (self.open_runs(), overlap) {
-            (0, _) | (..RUNS_AT_ONCE, Overlap::Allow) => self.begin_run(wall),
-            (_, Overlap::Queue | Overlap::Replace) if !self.state.run_is_queued => {
+        match overlap {
+            _ if self.has_room_for_run(overlap) => self.begin_run(wall),
+            Overlap::Queue | Overlap::Replace if !self.state.run_is_queued => {
                 self.state.run_is_queued = true;
                 let open = self.state.runs.iter_mut().filter(|it| it.ended_at.is_none());
                 open.for_each(|it| it.is_cancelled |= overlap == Overlap::Replace);
             }
-            _ => self.state.skipped_runs += 1,
+            _ => self.skip_run(wall),
         }
+    }
+
+    fn skip_run(&mut self, wall: Time) {
+        self.state.skipped_runs += 1;
+        self.state.last_missed = Some(wall);
+    }
+
+    /// Whether a run that has ended may go on beside those that are open.
+    pub fn has_room_for_run(&self, overlap: Overlap) -> bool {
+        matches!((self.open_runs(), overlap), (0, _) | (..RUNS_AT_ONCE, Overlap::Allow))
     }
 }

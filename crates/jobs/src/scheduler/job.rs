@@ -1,17 +1,21 @@
 //! One job: its revisions, its stored state, and its live tasks.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use allot_proto::store::{JobEdit, JobNotifications};
 use allot_sdk::batch::EndCause;
 use allot_sdk::{
     AgentId, Indices, Outcome, Reason, RevocationId, Task, TaskId, TaskState, TaskStatus, Time,
 };
 
 use super::arrays::Array;
+use super::notifications::Delivery;
 use super::run::{Run, UNKNOWN_REVISION};
 use super::store::Saved;
-use super::{Context, Effect, Owner};
+use super::{Context, Effect};
 use crate::directory::{Entry, Readiness};
+use crate::figures::RunFigures;
 use crate::spec::{Kind, Spec};
 
 #[derive(Clone, Default)]
@@ -24,11 +28,13 @@ pub struct Job {
     pub tasks: BTreeMap<TaskId, LiveTask>,
     /// Queued tasks, by their tag.
     pub arrays: BTreeMap<String, Array>,
-    /// The tag of the array submitted last, unless a single task was submitted after it. Only this
-    /// array may grow. New indices in an earlier one would overtake the tasks queued behind it.
-    pub last_array: Option<String>,
-    /// Keyed by run number and index. A service uses 0 as its run number.
-    pub backoffs: BTreeMap<(u64, u64), Backoff>,
+    /// For each step, the tag of the array submitted last, unless a single task was submitted after
+    /// it. Only this array may grow. New indices in an earlier one would overtake the tasks queued
+    /// behind it.
+    pub last_arrays: BTreeMap<Arc<str>, String>,
+    /// Keyed by index.
+    pub backoffs: BTreeMap<(Series, u64), Backoff>,
+    pub delivery: Delivery,
     /// When the present batch of a rolling update began.
     pub batch_since: Option<Time>,
     /// What `next_run` was before the wall clock was set back.
@@ -47,10 +53,28 @@ pub struct Revision {
     /// Equal for revisions whose tasks are identical. A service replaces its instances when this
     /// changes.
     pub generation: u64,
-    /// Equal for revisions with the same "work": command, environment, directory and files.
-    /// Resources and constraints may differ. A finished batch job runs again when this changes.
-    pub work: u64,
-    pub template: Task,
+    /// One for each step. Equal for revisions in which the step has the same "work": command,
+    /// environment, directory and files. Resources and constraints may differ. A finished step of a
+    /// batch job runs again when this changes.
+    pub works: Vec<u64>,
+}
+
+/// One step of one run. The default stands for the instances of a service.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Series {
+    pub run: u64,
+    pub step: Arc<str>,
+}
+
+impl Series {
+    pub fn of(run: u64, step: &str) -> Self {
+        Self { run, step: step.into() }
+    }
+
+    /// The key of an instance's backoff.
+    pub fn instance(index: u64) -> (Self, u64) {
+        (Self::default(), index)
+    }
 }
 
 /// The part of a job that is stored.
@@ -83,6 +107,15 @@ pub struct State {
     pub run_is_queued: bool,
     pub skipped_runs: u64,
     pub last_failure: String,
+    /// Another owner's job held the name when this one was added.
+    pub shares_name: bool,
+    /// The latest revisions, the oldest first.
+    pub edits: Vec<JobEdit>,
+    pub notifications: JobNotifications,
+    pub failed_runs: u64,
+    pub last_success: Option<Time>,
+    /// When a scheduled time last passed without a run of its own.
+    pub last_missed: Option<Time>,
 }
 
 /// A rolling update of a service, from the revision `from` to the present one.
@@ -110,6 +143,8 @@ pub struct LiveTask {
     pub index: u64,
     /// In a service, the task's generation. In a batch or cron job, the number of its run.
     pub series: u64,
+    /// Empty except in a pipeline.
+    pub step: Arc<str>,
     /// `None` for an inherited task of a run, because its id does not say.
     pub generation: Option<u64>,
     /// Used only for tasks of a run.
@@ -150,13 +185,15 @@ pub struct Placement {
     pub resources: allot_sdk::Resources,
 }
 
-/// The parts of a task's id: `JOB.INDEX.SERIES.TAG`, followed by `.rREVISION` for a task of a run.
+/// The parts of a task's id: `JOB.INDEX.SERIES.TAG`, followed by `.rREVISION` for a task of a run,
+/// and then by `.STEP` in a pipeline. A notification has its section's name as the step.
 pub struct TaskName<'a> {
     pub job: &'a str,
     pub index: u64,
     pub series: u64,
     pub tag: &'a str,
     pub revision: u64,
+    pub step: &'a str,
 }
 
 impl<'a> TaskName<'a> {
@@ -169,25 +206,32 @@ impl<'a> TaskName<'a> {
             tag: parts.next()?,
             revision: (parts.next().and_then(|it| it.strip_prefix('r')?.parse().ok()))
                 .unwrap_or(UNKNOWN_REVISION),
+            step: parts.next().unwrap_or_default(),
         })
     }
 }
 
-impl Revision {
-    pub fn new(spec: Spec, generation: u64, work: u64) -> Self {
-        Self { template: spec.template(), spec, generation, work }
-    }
+/// How a task has ended, in one line.
+pub fn describe_failure(status: &TaskStatus) -> String {
+    let message = &status.message[..status.message.floor_char_boundary(300)];
+    let detail = if message.is_empty() { String::new() } else { format!(": {message}") };
+    let outcome = status.state.outcome().filter(|&it| it != Outcome::Finished);
+    format!("task {} {}{detail}", status.task, outcome.map_or("exited".into(), |it| it.to_string()))
 }
 
 impl LiveTask {
     pub fn waiting(
         now: Time,
         index: u64,
-        series: u64,
+        Series { run: series, step }: Series,
         generation: Option<u64>,
         revision: u64,
     ) -> Self {
-        Self { index, series, generation, revision, since: now, ..Self::default() }
+        Self { index, series, step, generation, revision, since: now, ..Self::default() }
+    }
+
+    pub fn is_in(&self, series: &Series) -> bool {
+        self.series == series.run && self.step == series.step
     }
 
     pub fn is_serving(&self) -> bool {
@@ -213,7 +257,7 @@ impl Job {
     }
 
     pub fn is_gone(&self) -> bool {
-        self.state.is_removed && !self.has_tasks()
+        self.state.is_removed && !self.has_tasks() && self.delivery.task.is_none()
     }
 
     pub fn has_tasks(&self) -> bool {
@@ -223,7 +267,7 @@ impl Job {
     /// `None` while a batch job's next run is queued, since the last run's results are then
     /// outdated.
     pub fn latest_run(&self) -> Option<&Run> {
-        let is_outdated = self.state.run_is_queued && matches!(self.spec().kind, Kind::Batch(_));
+        let is_outdated = self.state.run_is_queued && matches!(self.spec().kind, Kind::Batch);
         self.state.runs.last().filter(|_| !is_outdated)
     }
 
@@ -233,7 +277,7 @@ impl Job {
             Kind::Service(policy) => {
                 self.is_active() && self.instances_up(now, policy).count() >= self.state.count
             }
-            Kind::Batch(_) => self.latest_run().is_some_and(Run::has_succeeded),
+            Kind::Batch => self.latest_run().is_some_and(Run::has_succeeded),
             Kind::Cron(_) => false,
         }
     }
@@ -249,12 +293,25 @@ impl Job {
         }
     }
 
-    pub fn entry(&self, owner: Owner, now: Time) -> Entry {
+    pub fn entry(&self, now: Time) -> Entry {
         Entry {
-            owner,
             is_cron: matches!(self.spec().kind, Kind::Cron(_)),
+            holds_name: !self.state.shares_name,
             after: self.spec().message.after[..].into(),
             readiness: self.readiness(now),
+            figures: self.figures(),
+        }
+    }
+
+    pub fn figures(&self) -> RunFigures {
+        let last = self.state.runs.iter().rfind(|it| it.ended_at.is_some() && !it.is_cancelled);
+        RunFigures {
+            last_run_failed: !self.state.is_stopped && last.is_some_and(Run::has_failed),
+            failed_runs: self.state.failed_runs,
+            skipped_runs: self.state.skipped_runs,
+            last_success: self.state.last_success,
+            last_missed: self.state.last_missed,
+            notification_failed: self.state.notifications.last_was_given_up,
         }
     }
 
@@ -266,7 +323,13 @@ impl Job {
         placement: Option<Placement>,
     ) {
         let generation = self.spec().service().map(|_| name.series);
-        let live = LiveTask::waiting(now, name.index, name.series, generation, name.revision);
+        let live = LiveTask::waiting(
+            now,
+            name.index,
+            Series::of(name.series, name.step),
+            generation,
+            name.revision,
+        );
         self.tasks.insert(id, LiveTask { placement, may_have_clients: true, ..live });
     }
 
@@ -277,11 +340,10 @@ impl Job {
         status: &TaskStatus,
         placement: Option<Placement>,
     ) {
-        let Some(generation) = self.tasks.get(id).map(|it| it.generation) else { return };
-        let revision = self.revisions.values().find(|it| Some(it.generation) == generation);
-        let is_checked =
-            revision.map_or(status.healthy.is_some(), |it| it.spec.task.health.is_some());
         let Some(task) = self.tasks.get_mut(id) else { return };
+        let revision = self.revisions.values().find(|it| Some(it.generation) == task.generation);
+        let step = revision.and_then(|it| it.spec.step(&task.step));
+        let is_checked = step.map_or(status.healthy.is_some(), |it| it.task.health.is_some());
         task.placement = placement.or(task.placement.take());
         task.healthy = status.healthy;
         task.is_stopping |= status.state == TaskState::Killing;
@@ -308,26 +370,29 @@ impl Job {
             return;
         }
         let is_service = self.spec().service().is_some();
-        if is_service || outcome != Outcome::Finished {
-            let message = &status.message[..status.message.floor_char_boundary(300)];
-            let detail = if message.is_empty() { String::new() } else { format!(": {message}") };
-            let what =
-                if outcome == Outcome::Finished { "exited".into() } else { outcome.to_string() };
-            self.state.last_failure = format!("task {} {what}{detail}", status.task);
+        // The failure of a revision that was rolled back is the reason for that, and no longer news.
+        let is_abandoned =
+            is_service && self.state.update.is_none() && task.series != self.target().generation;
+        if (is_service || outcome != Outcome::Finished) && !is_abandoned {
+            self.state.last_failure = describe_failure(status);
         }
         if is_service {
             self.on_instance_end(now, &task, outcome);
         } else if let Some(name) = TaskName::parse(id) {
             self.on_index_end(now, &name, cause);
         }
-        let run = if is_service { 0 } else { task.series };
-        if let Some(backoff) = self.backoffs.get_mut(&(run, task.index)) {
+        if let Some(backoff) = self.backoffs.get_mut(&self.backoff_key(&task)) {
             backoff.avoid = avoid;
         }
     }
 
+    pub fn backoff_key(&self, task: &LiveTask) -> (Series, u64) {
+        let run = if self.spec().service().is_some() { 0 } else { task.series };
+        (Series { run, step: task.step.clone() }, task.index)
+    }
+
     /// Counts a failure, and delays the next attempt.
-    pub fn back_off(&mut self, now: Time, key: (u64, u64)) {
+    pub fn back_off(&mut self, now: Time, key: (Series, u64)) {
         let failures = self.backoffs.get(&key).map_or(0, |it| it.failures).saturating_add(1);
         let retry_at = now + self.spec().backoff(failures);
         self.backoffs.insert(key, Backoff { failures, retry_at, avoid: Vec::new() });
@@ -344,37 +409,37 @@ impl Job {
                 self.evaluate_service(context);
                 self.kill_after_delay(context);
             }
-            Kind::Batch(policy) => {
+            Kind::Batch => {
                 if self.is_active() && self.latest_run().is_none() {
                     self.state.run_is_queued = false;
                     self.begin_run(context.wall());
                 }
-                self.evaluate_runs(context, policy);
+                self.evaluate_runs(context);
                 if self.queue_run_for_new_work() {
                     self.wake_at(context.now);
                 }
             }
             Kind::Cron(cron) => self.evaluate_cron(context, &cron),
         }
+        self.evaluate_notifications(context);
         let State { revision, previous, ref update, .. } = self.state;
         let kept = [Some(revision), previous, update.as_ref().map(|it| it.from)];
         self.revisions.retain(|number, _| kept.contains(&Some(*number)));
     }
 
-    /// Submits one task, which avoids the agents on which its index has failed. `run` is `None` for
-    /// a service.
-    pub fn launch(&mut self, context: &mut Context, revision: u64, index: u64, run: Option<u64>) {
-        let (ids, template) = self.describe_tasks(revision, run, &context.new_tag());
-        let backoff = self.backoffs.get(&(run.unwrap_or(0), index));
+    /// Submits one task, which avoids the agents on which its index has failed.
+    pub fn launch(&mut self, context: &mut Context, revision: u64, index: u64, series: &Series) {
+        let (ids, template) = self.describe_tasks(revision, series, &context.new_tag());
+        let backoff = self.backoffs.get(&(series.clone(), index));
         let avoid = backoff.into_iter().flat_map(|it| it.avoid.clone());
         let Revision { ref spec, generation, .. } = self.revisions[&revision];
         let task = spec.instance_mounts(index).fold(ids.task(&template, index), Task::mount);
         let task = task.avoid(avoid);
         context.effects.push(Effect::Submit(ids.task_id(index), spec.role.clone(), task));
-        let series = run.unwrap_or(generation);
-        let live = LiveTask::waiting(context.now, index, series, Some(generation), revision);
+        let in_id = self.series_in_id(revision, series);
+        let live = LiveTask::waiting(context.now, index, in_id, Some(generation), revision);
         self.tasks.insert(ids.task_id(index), live);
-        self.last_array = None;
+        self.last_arrays.remove(&series.step);
     }
 
     pub fn stop_tasks(&mut self, context: &mut Context, applies: impl Fn(&LiveTask) -> bool) {

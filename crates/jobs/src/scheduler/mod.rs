@@ -12,10 +12,14 @@ mod batch;
 mod clock;
 mod cron;
 mod job;
+mod notifications;
+mod questions;
 mod requests;
 mod revision;
 mod revocation;
 mod run;
+mod run_views;
+mod runs;
 mod service;
 mod shutdown_delay;
 mod store;
@@ -37,8 +41,11 @@ pub use self::archive::{archive_entries, archived_view};
 use self::clock::WallClock;
 pub use self::job::Placement;
 use self::job::{Job, TaskName};
+pub use self::questions::RoomQuestion;
 pub use self::requests::check_owner;
-use crate::directory::{Directory, Readiness};
+pub use self::run_views::parts;
+use crate::directory::{Directory, JobId, Readiness};
+use crate::spec::Trigger;
 
 /// How often to check whether another owner's job is ready, while a job waits for it.
 const POLL_OTHER_OWNERS_EVERY: Duration = Duration::from_millis(100);
@@ -123,6 +130,7 @@ pub struct Scheduler {
 struct Context<'a> {
     now: Time,
     clock: WallClock,
+    owner: &'a Owner,
     nonce: &'a str,
     launched: &'a mut u64,
     effects: Vec<Effect>,
@@ -170,26 +178,28 @@ impl Scheduler {
         let mut errors = Vec::new();
         for (name, read) in stored::read_all(notes) {
             match read {
-                Ok(job) if self.publish(now, &job) => {
+                Ok(mut job) => {
+                    self.publish(now, &mut job);
                     self.spare_segments = self.spare_segments.saturating_sub(job.extra_segments());
                     self.dirty.insert(name.clone());
                     self.jobs.insert(name, job);
                 }
-                Ok(_) => errors.push(format!(
-                    "job {name} is not loaded: another owner has a job of that name"
-                )),
                 Err(why) => errors.push(format!("job {name} cannot be read: {why}")),
             }
         }
         for name in old.jobs.keys().filter(|name| !self.jobs.contains_key(*name)) {
-            self.directory.remove(name);
+            self.directory.remove(&self.id_of(name));
         }
         errors
     }
 
-    /// Puts the job in the directory. Returns false if another owner has its name.
-    fn publish(&self, now: Time, job: &Job) -> bool {
-        self.directory.put(&job.name, job.entry(self.owner.clone(), now))
+    fn id_of(&self, name: &str) -> JobId {
+        JobId::new(&self.owner, name)
+    }
+
+    /// Puts the job in the directory, which decides whether it holds its name.
+    fn publish(&self, now: Time, job: &mut Job) {
+        job.state.shares_name = !self.directory.put(self.id_of(&job.name), job.entry(now));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -207,7 +217,8 @@ impl Scheduler {
 
     /// Whether the driver should look up this task's placement.
     pub fn lacks_placement(&self, id: &TaskId) -> bool {
-        let job = TaskName::parse(id).and_then(|name| self.jobs.get(name.job));
+        let name = TaskName::parse(id).filter(|it| Trigger::of_key(it.step).is_none());
+        let job = name.and_then(|name| self.jobs.get(name.job));
         job.is_some_and(|job| job.tasks.get(id).is_none_or(|it| it.placement.is_none()))
     }
 
@@ -230,7 +241,12 @@ impl Scheduler {
             return Vec::new();
         };
         self.dirty.insert(job.name.clone());
+        let is_notification = Trigger::of_key(name.step).is_some();
         match input {
+            Input::Ended(_, status, _) if is_notification => {
+                job.on_notification_end(now, &id, &status);
+            }
+            Input::Inherited(..) if is_notification => job.delivery.task = Some(id.clone()),
             Input::Task(_, status, placement) => {
                 job.on_launch(&id);
                 job.on_status(now, &id, &status, placement);
@@ -282,6 +298,7 @@ impl Scheduler {
         let mut context = Context {
             now,
             clock: self.clock,
+            owner: &self.owner,
             nonce: &self.nonce,
             launched: &mut self.launched,
             effects: Vec::new(),
@@ -300,10 +317,11 @@ impl Scheduler {
         let mut effects = job.store(&mut self.spare_segments);
         effects.append(&mut context.effects);
         let readiness = job.readiness(now);
-        self.directory.set_readiness(name, readiness);
+        let id = JobId::new(&self.owner, name);
+        self.directory.update(&id, readiness, job.figures());
         if job.is_gone() {
             self.jobs.remove(name);
-            self.directory.remove(name);
+            self.directory.remove(&id);
             self.poll_other_owners_at.get_or_insert(now);
         } else if readiness == Readiness::Ready {
             self.dirty.extend(self.waiters.remove(name).unwrap_or_default());
@@ -316,7 +334,7 @@ impl Scheduler {
         self.waiters.retain(|other, waiters| {
             waiters.retain(|it| self.jobs.get(it).is_some_and(|it| !it.state.has_started));
             if !waiters.is_empty() && !self.jobs.contains_key(other) {
-                if self.directory.get(other).is_some_and(|it| it.readiness == Readiness::Ready) {
+                if self.directory.readiness(&self.owner, other) == Some(Readiness::Ready) {
                     self.dirty.append(waiters);
                 } else {
                     self.poll_other_owners_at = Some(now + POLL_OTHER_OWNERS_EVERY);
@@ -334,7 +352,7 @@ impl Scheduler {
     fn awaited_by<'a>(&self, job: &'a Job, now: Time) -> Option<(&'a str, bool)> {
         let awaited = job.spec().message.after.iter().filter_map(|name| {
             let own = self.jobs.get(name).map(|it| it.readiness(now));
-            match own.or_else(|| self.directory.get(name).map(|it| it.readiness)) {
+            match own.or_else(|| self.directory.readiness(&self.owner, name)) {
                 Some(Readiness::Ready) => None,
                 Some(Readiness::Pending) => Some((name.as_str(), false)),
                 Some(Readiness::GivenUp) | None => Some((name.as_str(), true)),

@@ -3,16 +3,17 @@
 //! Each request is applied to a copy of the job, so a refused one changes nothing. A plan is a run
 //! whose copy is not committed.
 
+use allot_proto::store::JobEdit;
 use allot_sdk::api::change_job_request::Change;
+use allot_sdk::api::cron_spec::Overlap;
 use allot_sdk::api::job_plan::Difference;
 use allot_sdk::{Grant, Invalid, Refusal, RefusalKind, Time, api};
 
 use super::admission::check_rights;
 use super::job::{Job, Revision, State};
-use super::{Effects, Owner, Scheduler, framework_of, refuse};
-use crate::JOB_LABEL;
-use crate::images::ImageQuestion;
-use crate::spec::{Kind, Spec};
+use super::{Effects, Owner, Scheduler, refuse};
+use crate::directory::JobId;
+use crate::spec::{Kind, Spec, tasks_of};
 
 /// Refuses unless the grant may change the owner's job of this name.
 pub fn check_owner(grant: Option<&Grant>, name: &str, owner: &Owner) -> Result<(), Refusal> {
@@ -24,13 +25,14 @@ pub fn check_owner(grant: Option<&Grant>, name: &str, owner: &Owner) -> Result<(
     }
 }
 
-/// While this request was queued, another one changed who owns the name.
-fn name_taken_meanwhile<T>(name: &str) -> Result<T, Refusal> {
-    refuse(RefusalKind::Conflict, format!("job {name} has just been added or removed; try again"))
+const NO_OVERLAP: &str = "has a run going, and its `overlap` setting allows no other";
+
+fn conflict<T>(job: &Job, why: &str) -> Result<T, Refusal> {
+    refuse(RefusalKind::Conflict, format!("job {} {why}", job.name))
 }
 
 impl Scheduler {
-    fn owned(&self, grant: Option<&Grant>, name: &str) -> Result<&Job, Refusal> {
+    pub(super) fn owned(&self, grant: Option<&Grant>, name: &str) -> Result<&Job, Refusal> {
         let job = self.named(name)?;
         check_owner(grant, name, &self.owner)?;
         if job.state.is_removed {
@@ -45,65 +47,22 @@ impl Scheduler {
         Ok(job)
     }
 
-    /// Also returns the question for the master: how many of the job's tasks would fit.
-    pub fn plan(
-        &self,
-        grant: Option<&Grant>,
-        request: api::RunJobRequest,
-    ) -> Result<(api::JobPlan, api::CountRoomRequest), Refusal> {
-        let (plan, job) = self.try_run(grant, request)?;
-        let Spec { task, role, message, .. } = job.spec();
-        let mut requires = task.requires;
-        requires.cpus |= task.cpu_cap;
-        let question = api::CountRoomRequest {
-            shape: Some(task.resources.clone().into()),
-            role: role.to_string(),
-            constraints: message.constraints.clone(),
-            requires: Some(requires.into()),
-            needs: allot_proto::write_features(task.needs()),
-            user: task.command.user.clone(),
-            principal: self.owner.as_ref().map(ToString::to_string),
-            replaces: Some(api::TaskSelector {
-                framework_name: framework_of(&self.owner),
-                labels: [(JOB_LABEL.into(), job.name.clone())].into(),
-            }),
-        };
-        Ok((plan, question))
-    }
-
-    /// Checks the request as `run` would, and says what to ask about its image.
-    pub fn image_question(
-        &self,
-        grant: Option<&Grant>,
-        request: api::RunJobRequest,
-    ) -> Result<Option<ImageQuestion>, Refusal> {
-        let (_, job) = self.try_run(grant, request)?;
-        let Spec { task, message, .. } = job.spec();
-        let Some(image) = task.image.as_deref() else { return Ok(None) };
-        let present = self.jobs.get(&job.name).and_then(|it| it.spec().task.image.as_deref());
-        let present = present.filter(|it| it.reference == image.reference);
-        let fallback = image.pinned_digest().or(present.and_then(|it| it.pinned_digest()));
-        let request = api::ResolveImageRequest {
-            image: Some(image.clone().into()),
-            user: task.command.user.clone(),
-            constraints: message.constraints.clone(),
-        };
-        Ok(Some(ImageQuestion { request, fallback: fallback.map(Into::into) }))
-    }
-
     pub fn run(
         &mut self,
         now: Time,
         grant: Option<&Grant>,
         request: api::RunJobRequest,
     ) -> Result<(api::JobPlan, Effects), Refusal> {
-        let (plan, job) = self.try_run(grant, request)?;
-        Ok((plan, self.commit(now, job)?))
+        let (plan, job) = self.try_run(now, grant, request)?;
+        Ok((plan, self.commit(now, grant, job)))
     }
 
-    fn commit(&mut self, now: Time, mut job: Job) -> Result<Effects, Refusal> {
-        if !self.publish(now, &job) {
-            return name_taken_meanwhile(&job.name);
+    fn commit(&mut self, now: Time, grant: Option<&Grant>, mut job: Job) -> Effects {
+        self.publish(now, &mut job);
+        let made = self.jobs.get(&job.name).map_or(0, |it| it.state.revisions_made);
+        if let Some(edit) = job.state.edits.last_mut().filter(|it| it.revision > made) {
+            edit.made_unix_micros = self.clock.at(now).as_micros();
+            edit.author = grant.map(|it| it.principal.to_string()).unwrap_or_default();
         }
         job.state.is_archived = false;
         self.may_have_surplus = true;
@@ -114,11 +73,12 @@ impl Scheduler {
         let effects = job.store(&mut self.spare_segments);
         self.dirty.insert(job.name.clone());
         self.jobs.insert(job.name.clone(), job);
-        Ok(effects)
+        effects
     }
 
-    fn try_run(
+    pub(super) fn try_run(
         &self,
+        now: Time,
         grant: Option<&Grant>,
         request: api::RunJobRequest,
     ) -> Result<(api::JobPlan, Job), Refusal> {
@@ -137,28 +97,49 @@ impl Scheduler {
                     .unwrap_or("default".into()),
             };
         }
-        let command = message.task.as_mut().and_then(|it| it.command.as_mut());
-        if let Some((command, grant)) = command.zip(grant) {
+        if let Some(grant) = grant {
             // When an admin updates another principal's job, the tasks keep running as the same
             // user.
             let usual = match old.filter(|_| self.owner.as_ref() != Some(&grant.principal)) {
-                Some(old) => old.spec().task.command.user.as_ref(),
+                Some(old) => old.spec().steps[0].task.command.user.as_ref(),
                 None => grant.task_users.first(),
             };
-            command.user = command.user.take().or(usual.cloned());
+            for task in tasks_of(&mut message) {
+                let command = task.command.get_or_insert_default();
+                command.user = command.user.take().or(usual.cloned());
+            }
+        }
+        // An owner's own jobs go by their plain names.
+        for text in &mut message.after {
+            if let Some(id) = JobId::qualified(text).filter(|it| it.owner == self.owner) {
+                *text = id.name;
+            }
         }
         let spec = Spec::read(message)?;
         check_rights(grant, &spec)?;
-        self.check_after(&spec)?;
+        self.check_after(&spec, request.again)?;
+        if request.again && spec.service().is_some() {
+            return Err(
+                Invalid::new("a service has no runs to repeat; use `allot job restart`").into()
+            );
+        }
+
         let count = spec.message.count;
         let mut plan = api::JobPlan { is_new: old.is_none(), ..Default::default() };
-        let job = match old {
+        let mut job = match old {
             None if grant.map(|it| &it.principal) != self.owner.as_ref() => {
-                return name_taken_meanwhile(&spec.message.name);
+                return Err(self
+                    .directory
+                    .no_such_job(&self.id_of(&spec.message.name).to_string()));
             }
             None => {
-                let state = State { count, revision: 1, revisions_made: 1, ..State::default() };
-                Job::new(spec.message.name.clone(), [(1, Revision::new(spec, 1, 1))].into(), state)
+                let name = spec.message.name.clone();
+                plan.warning = self.describe_namesake(&name, grant).unwrap_or_default();
+                let edits = vec![JobEdit { revision: 1, ..JobEdit::default() }];
+                let state =
+                    State { count, revision: 1, revisions_made: 1, edits, ..State::default() };
+                let first = Revision { generation: 1, works: vec![1; spec.steps.len()], spec };
+                Job::new(name, [(1, first)].into(), state)
             }
             Some(old) if old.spec().kind_name() != spec.kind_name() => {
                 let why = format!(
@@ -171,10 +152,17 @@ impl Scheduler {
             Some(old) => {
                 plan.differences = spec.differences(old.spec());
                 let mut job = old.clone();
+                if request.again && matches!(spec.kind, Kind::Batch) {
+                    if old.state.runs.last().is_some_and(|it| it.ended_at.is_none()) {
+                        let remedy = format!("wait for it, or run `allot job stop {}`", old.name);
+                        return conflict(old, &format!("is still running; {remedy}"));
+                    }
+                    job.queue_run();
+                }
                 if !plan.differences.is_empty() {
                     job.revise(spec, false);
                 }
-                if count != old.state.count {
+                if count != old.state.count && !job.spec().is_pipeline() {
                     let before = old.state.count.to_string();
                     let after = count.to_string();
                     plan.differences.push(Difference { key: "count".into(), before, after });
@@ -184,49 +172,25 @@ impl Scheduler {
                 job
             }
         };
+        if let (true, Kind::Cron(cron)) = (request.again, job.spec().kind.clone()) {
+            job.run_now(self.clock.at(now), cron.overlap)?;
+        }
         self.check_size(&job)?;
         job.count_changes(old, &mut plan);
         Ok((plan, job))
     }
 
-    /// The instance volumes that the job needs if this request is carried out.
-    pub fn volumes_for_run(
-        &self,
-        grant: Option<&Grant>,
-        request: api::RunJobRequest,
-    ) -> Result<Vec<api::CreateVolumeRequest>, Refusal> {
-        let (_, job) = self.try_run(grant, request)?;
-        Ok(job.spec().instance_volumes(job.state.count))
-    }
-
-    /// The instance volumes that the job needs after this change.
-    pub fn volumes_for_change(
-        &self,
-        grant: Option<&Grant>,
-        name: &str,
-        change: Change,
-    ) -> Result<Vec<api::CreateVolumeRequest>, Refusal> {
-        let Job { state, revisions, .. } = self.owned(grant, name)?;
-        let (revision, count) = match (change, &state.update) {
-            (Change::Stop(_) | Change::Remove(_), _) => return Ok(Vec::new()),
-            (Change::Scale(count), _) => (state.revision, count),
-            (Change::Restart(_), _) => (state.revision, state.count),
-            (Change::Rollback(_), Some(update)) => (update.from, update.from_count),
-            (Change::Rollback(_), None) => (state.previous.unwrap_or(state.revision), state.count),
-        };
-        let spec = &revisions[&revision].spec;
-        if spec.message.instance_volumes.is_empty() {
-            return Ok(Vec::new());
+    /// What to tell someone who adds a job under a name that another owner's job holds.
+    fn describe_namesake(&self, name: &str, grant: Option<&Grant>) -> Option<String> {
+        let other = self.directory.holder(name)?.owner?;
+        let mut text = format!(
+            "{other} also has a job named {name}, so others reach yours as {}",
+            self.id_of(name)
+        );
+        if grant.is_some_and(|it| it.may_manage(Some(&other))) {
+            text += &format!("; to update theirs instead, use --owner {other}");
         }
-        spec.check_count(count)?;
-        let mut volumes = spec.instance_volumes(count);
-        // Until an update reaches them, added instances run the revision that it started from.
-        if let Some(update) = state.update.as_ref().filter(|it| it.from != revision) {
-            let mut earlier = revisions[&update.from].spec.instance_volumes(count);
-            earlier.retain(|old| volumes.iter().all(|new| new.name != old.name));
-            volumes.append(&mut earlier);
-        }
-        Ok(volumes)
+        Some(text)
     }
 
     pub fn change(
@@ -237,11 +201,11 @@ impl Scheduler {
         change: Change,
     ) -> Result<Effects, Refusal> {
         let mut job = self.owned(grant, name)?.clone();
-        let conflict = |why: &str| refuse(RefusalKind::Conflict, format!("job {name} {why}"));
-        let has_succeeded = matches!(job.spec().kind, Kind::Batch(_)) && job.is_ready(now);
+        let has_succeeded = matches!(job.spec().kind, Kind::Batch) && job.is_ready(now);
         match change {
             Change::Restart(_) | Change::Rollback(_) if has_succeeded => {
-                return conflict("has already succeeded; to repeat it, remove it and run it again");
+                let why = "has already succeeded; to repeat it, use `allot job run FILE --again`";
+                return conflict(&job, why);
             }
             Change::Scale(count) => {
                 job.spec().check_count(count)?;
@@ -251,31 +215,42 @@ impl Scheduler {
             Change::Restart(_) => match job.spec().kind.clone() {
                 Kind::Service(_) if job.state.is_stopped => job.resume(),
                 Kind::Service(_) => job.revise(job.spec().clone(), true),
-                Kind::Batch(_) => {
-                    job.state.runs.last_mut().into_iter().for_each(|it| it.resume(true));
+                Kind::Batch => {
+                    if let Some(at) = job.latest_batch_run() {
+                        job.resume_run(at, |_| true, None);
+                    }
                     job.resume();
                 }
                 Kind::Cron(cron) => {
-                    job.resume();
-                    let skipped = job.state.skipped_runs;
-                    job.run_is_due(self.clock.at(now), cron.overlap);
-                    if job.state.skipped_runs != skipped {
-                        return conflict(
-                            "has a run going, and its `overlap` setting allows no other",
-                        );
+                    let unfinished = job.state.runs.last().filter(|it| {
+                        it.is_pipeline() && it.ended_at.is_some() && !it.has_succeeded()
+                    });
+                    match unfinished.map(|it| it.number) {
+                        Some(number) => job.resume_cron_run(number, cron.overlap)?,
+                        None => job.run_now(self.clock.at(now), cron.overlap)?,
                     }
                 }
+            },
+            Change::ResumeRun(number) => match job.spec().kind.clone() {
+                Kind::Cron(cron) => job.resume_cron_run(number, cron.overlap)?,
+                _ => return conflict(&job, "is not a cron job; leave out --run"),
             },
             Change::Rollback(_) if job.state.update.is_some() => {
                 job.roll_back("a rollback was requested".into())
             }
             Change::Rollback(_) => {
                 let Some(previous) = job.state.previous else {
-                    return conflict("has no earlier revision to roll back to");
+                    return conflict(&job, "has no earlier revision to roll back to");
                 };
                 let spec = job.revisions[&previous].spec.clone();
-                self.check_after(&spec)?;
+                self.check_after(&spec, false)?;
+                // A pipeline's count is that of its steps. Any other job keeps its count.
+                let has_steps = spec.is_pipeline() || job.spec().is_pipeline();
+                let count = if has_steps { spec.message.count } else { job.state.count };
+                spec.check_count(count)?;
                 job.revise(spec, false);
+                job.set_count(count);
+                job.state.edits.last_mut().into_iter().for_each(|it| it.restores = Some(previous));
             }
             Change::Stop(_) => {
                 job.roll_back("the job was stopped during the update".into());
@@ -288,10 +263,13 @@ impl Scheduler {
                 if let Some(other) =
                     self.jobs.values().find(|it| awaits(it) && !it.state.is_removed)
                 {
-                    return conflict(&format!(
-                        "cannot be removed while {} waits for it; remove that job first",
-                        other.name
-                    ));
+                    return conflict(
+                        &job,
+                        &format!(
+                            "cannot be removed while {} waits for it; remove that job first",
+                            other.name
+                        ),
+                    );
                 }
                 job.state.is_stopped = true;
                 job.state.is_removed = true;
@@ -301,6 +279,40 @@ impl Scheduler {
             check_rights(grant, job.spec())?;
             self.check_size(&job)?;
         }
-        self.commit(now, job)
+        Ok(self.commit(now, grant, job))
+    }
+}
+
+impl Job {
+    fn run_now(&mut self, wall: Time, overlap: Overlap) -> Result<(), Refusal> {
+        self.resume();
+        let skipped = self.state.skipped_runs;
+        self.run_is_due(wall, overlap);
+        if self.state.skipped_runs != skipped {
+            return conflict(self, NO_OVERLAP);
+        }
+        Ok(())
+    }
+
+    fn resume_cron_run(&mut self, number: u64, overlap: Overlap) -> Result<(), Refusal> {
+        let Some(at) = self.state.runs.iter().position(|it| it.number == number) else {
+            return conflict(self, &format!("has no run {number} among those that it keeps"));
+        };
+        let run = &self.state.runs[at];
+        if run.ended_at.is_none() || run.has_succeeded() {
+            return conflict(self, &format!("has nothing to resume: run {number} has not failed"));
+        }
+        if !self.has_room_for_run(overlap) {
+            return conflict(self, NO_OVERLAP);
+        }
+        if !self.state.runs[at].steps.iter_mut().all(|it| it.expand()) {
+            return conflict(
+                self,
+                &format!("no longer knows which indices of run {number} failed"),
+            );
+        }
+        self.resume();
+        self.resume_run(at, |_| true, None);
+        Ok(())
     }
 }

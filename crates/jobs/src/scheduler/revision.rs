@@ -1,39 +1,47 @@
 //! Applies a new spec or count to a job, and counts the changes for `allot job plan`.
 
+use allot_proto::store::JobEdit;
 use allot_sdk::{Indices, api};
 
-use super::job::{Job, LiveTask, Phase, Revision, Update};
-use crate::spec::{Kind, Spec};
+use super::job::{Job, LiveTask, Revision, Update};
+use super::run::Run;
+use crate::spec::{Kind, Spec, Step};
+
+/// How many edits a job remembers, and how much of each one's list of keys.
+const EDITS: usize = 10;
+const CHANGED_BYTES: usize = 120;
 
 impl Job {
     /// Makes `spec` the present revision. A service's instances are replaced if their task has
     /// changed, or in any case with `always`.
     pub(super) fn revise(&mut self, spec: Spec, always: bool) {
         let old = self.state.revision;
+        let old_spec = self.spec().clone();
         let old_generation = self.target().generation;
         let stable = self.state.update.as_ref().map_or(old, |it| it.from);
         let alike = [old, stable]
             .map(|it| &self.revisions[&it])
             .into_iter()
             .find(|it| !always && it.spec.has_same_tasks(&spec));
-        let same_work = (std::iter::once(self.target()).chain(self.revisions.values()))
-            .find(|it| it.spec.task.has_same_work(&spec.task))
-            .map(|it| it.work);
-        let is_new_work = same_work != Some(self.target().work);
-        let may_mend = spec.may_mend(self.spec());
-        let is_new_schedule = spec.schedule_text() != self.spec().schedule_text();
-        self.state.revisions_made += 1;
-        let number = self.state.revisions_made;
-        let is_service = spec.service().is_some();
+        let number = self.state.revisions_made + 1;
         let generation = alike.map_or(number, |it| it.generation);
-        self.revisions.insert(number, Revision::new(spec, generation, same_work.unwrap_or(number)));
-        self.state.revision = number;
-        self.state.rolled_back = None;
-        if is_new_work {
+        let works: Vec<_> =
+            spec.steps.iter().map(|it| self.work_of(it).unwrap_or(number)).collect();
+        if works != self.target().works {
             self.state.work_changed_in = number;
         }
-        if is_new_schedule {
+        if spec.schedule_text() != old_spec.schedule_text() {
             self.forget_schedule();
+        }
+        let is_service = spec.service().is_some();
+        self.record_edit(number, &spec);
+        self.revisions.insert(number, Revision { spec, generation, works });
+        self.state.revisions_made = number;
+        self.state.revision = number;
+        self.state.rolled_back = None;
+
+        if is_service && generation != old_generation {
+            self.state.last_failure.clear();
         }
         if is_service && self.is_active() && generation != self.revisions[&stable].generation {
             let fresh = Update {
@@ -53,46 +61,121 @@ impl Job {
         if self.state.update.take().is_none() && !always {
             self.state.previous = Some(old);
         }
-        if matches!(self.spec().kind, Kind::Batch(_)) {
-            match self.state.runs.last_mut() {
-                Some(run) if !run.has_succeeded() => run.resume(may_mend),
-                _ => _ = self.queue_run_for_new_work(),
+        self.revise_runs(&old_spec);
+    }
+
+    /// The work of a kept revision that has a step like this one. The present revision comes first.
+    fn work_of(&self, step: &Step) -> Option<u64> {
+        std::iter::once(self.target()).chain(self.revisions.values()).find_map(|revision| {
+            let at = revision.spec.position(&step.name)?;
+            revision.spec.steps[at].task.has_same_work(&step.task).then(|| revision.works[at])
+        })
+    }
+
+    fn record_edit(&mut self, revision: u64, spec: &Spec) {
+        let keys = spec.differences(self.spec()).into_iter().map(|it| it.key);
+        let mut changed = Vec::from_iter(keys).join(", ");
+        if changed.len() > CHANGED_BYTES {
+            changed.truncate(changed.floor_char_boundary(CHANGED_BYTES));
+            changed += "...";
+        }
+        let edits = &mut self.state.edits;
+        edits.push(JobEdit { revision, changed, ..JobEdit::default() });
+        edits.drain(..edits.len().saturating_sub(EDITS));
+    }
+
+    /// Carries an edit into the runs that it concerns.
+    fn revise_runs(&mut self, old: &Spec) {
+        for at in 0..self.state.runs.len() {
+            if self.state.runs[at].ended_at.is_none() {
+                self.fit_steps(at);
             }
+        }
+        let Some(at) = self.latest_batch_run() else { return };
+        let has_succeeded = self.state.runs[at].has_succeeded();
+        if has_succeeded && self.state.runs[at].is_pipeline() != self.spec().is_pipeline() {
+            return self.queue_run();
+        }
+        if self.queue_run_for_new_work() {
+            return;
+        }
+        let spec = self.spec().clone();
+        self.fit_counts(at);
+        if spec.indices != old.indices && spec.indices.is_some() {
+            self.resume_run(at, |_| true, spec.indices.as_ref());
+        }
+        let may_mend = |name: &str| {
+            spec.step(name).zip(old.step(name)).is_some_and(|(new, old)| new.may_mend(old))
+        };
+        self.resume_run(at, may_mend, spec.indices.as_ref());
+    }
+
+    /// The position of a batch job's run that edits apply to.
+    pub(super) fn latest_batch_run(&self) -> Option<usize> {
+        let is_current = matches!(self.spec().kind, Kind::Batch) && !self.state.run_is_queued;
+        self.state.runs.len().checked_sub(1).filter(|_| is_current)
+    }
+
+    fn fit_counts(&mut self, at: usize) {
+        self.fit_steps(at);
+        let spec = &self.revisions[&self.state.revision].spec;
+        for (step, run) in spec.steps.iter().zip(&mut self.state.runs[at].steps) {
+            run.batch.count = step.count.unwrap_or(self.state.count);
+            run.batch.select(spec.indices.as_ref());
         }
     }
 
     pub(super) fn set_count(&mut self, count: u64) {
-        self.state.count = count;
-        if matches!(self.spec().kind, Kind::Batch(_))
-            && !self.state.run_is_queued
-            && let Some(run) = self.state.runs.last_mut().filter(|it| it.batch.count != count)
+        if std::mem::replace(&mut self.state.count, count) != count
+            && let Some(at) = self.latest_batch_run()
         {
-            run.batch.count = count;
-            run.resume(false);
+            self.fit_counts(at);
+            self.resume_run(at, |_| false, None);
         }
     }
 
     pub(super) fn resume(&mut self) {
-        if std::mem::take(&mut self.state.is_stopped) && matches!(self.spec().kind, Kind::Batch(_))
+        if std::mem::take(&mut self.state.is_stopped)
+            && let Some(at) = self.latest_batch_run()
         {
-            self.state.runs.last_mut().into_iter().for_each(|it| it.resume(false));
+            self.resume_run(at, |_| false, None);
         }
     }
 
+    /// How many indices of each step a new run has.
+    pub(super) fn sizes(&self) -> impl Iterator<Item = u64> {
+        let chosen = self.spec().indices.as_ref().map(|it| it.count_below(self.state.count));
+        self.spec().steps.iter().map(move |it| it.count.or(chosen).unwrap_or(self.state.count))
+    }
+
+    /// How many tasks of each step have yet to end.
+    pub(super) fn unfinished(&self) -> Vec<u64> {
+        match (&self.spec().kind, self.latest_run()) {
+            _ if self.state.is_stopped => Vec::new(),
+            (Kind::Batch, Some(run)) => self.unfinished_in(run),
+            _ => self.sizes().collect(),
+        }
+    }
+
+    fn unfinished_in(&self, run: &Run) -> Vec<u64> {
+        let steps = run.steps.iter().zip(self.stale_steps(run, true));
+        let unfinished = steps.map(|(step, is_stale)| {
+            let batch = &step.batch;
+            let is_dropped =
+                |it: &&LiveTask| it.index >= batch.count || batch.left_out.contains(it.index);
+            let runs_on = self.started_tasks(run, step).filter(is_dropped).count() as u64;
+            let again = if self.needs_another_run() { batch.size() } else { 0 };
+            batch.size() - if is_stale { 0 } else { batch.finished() } + runs_on + again
+        });
+        // The steps that a failed run never reached are not about to start.
+        unfinished
+            .map(|count| if run.is_pipeline() && run.ended_at.is_some() { 0 } else { count })
+            .collect()
+    }
+
     pub(super) fn count_changes(&self, old: Option<&Job>, plan: &mut api::JobPlan) {
-        let unfinished = |job: &Job| match (&job.spec().kind, job.latest_run()) {
-            _ if job.state.is_stopped => 0,
-            (Kind::Batch(_), Some(run)) => {
-                let open = run.batch.count - run.batch.ended.count_below(run.batch.count);
-                let runs_on =
-                    |it: &&LiveTask| it.index >= run.batch.count && it.phase != Phase::Waiting;
-                let again = if job.needs_another_run() { run.batch.count } else { 0 };
-                open + job.tasks.values().filter(runs_on).count() as u64 + again
-            }
-            _ => job.state.count,
-        };
-        let before = old.map_or(0, unfinished);
-        let after = unfinished(self);
+        let before: u64 = old.map_or(0, |it| it.unfinished().iter().sum());
+        let after: u64 = self.unfinished().iter().sum();
         plan.starts = after.saturating_sub(before);
         plan.stops = before.saturating_sub(after);
         let is_outdated = |it: &&LiveTask| {
@@ -103,9 +186,14 @@ impl Job {
             plan.replaces = self.tasks.values().filter(is_outdated).count() as u64
                 + arrays.map(|it| it.indices.count_below(after)).sum::<u64>();
         }
-        plan.needed = after
-            .min(self.state.count)
-            .min(self.spec().batch().map_or(u64::MAX, |it| it.parallelism));
+        plan.needed = self.needed().into_iter().max().unwrap_or(0);
         plan.revision = self.state.revision;
+    }
+
+    /// How many tasks of each step should run at once.
+    pub(super) fn needed(&self) -> Vec<u64> {
+        let limits =
+            self.sizes().zip(&self.spec().steps).map(|(size, it)| size.min(it.policy.parallelism));
+        self.unfinished().into_iter().zip(limits).map(|(left, most)| left.min(most)).collect()
     }
 }

@@ -79,7 +79,9 @@ impl Scheduler {
             is_on_agent && is_running && !is_service(job) && !protected.contains(id)
         });
         // Tasks are given up from the end: the lowest priority first, and then the youngest.
-        spare.sort_by_key(|(job, _, it)| (Reverse(job.spec().message.priority), it.healthy_since));
+        spare.sort_by_key(|(job, _, it)| {
+            (Reverse(job.spec().step(&it.step).map(|it| it.priority)), it.healthy_since)
+        });
         let mut freed = Quantities::default();
         let mut is_any_spared = false;
         for &service in &services {

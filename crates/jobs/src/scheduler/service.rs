@@ -16,11 +16,14 @@ use allot_sdk::{Indices, Outcome, TaskId, Time};
 
 use super::Context;
 use super::arrays::Array;
-use super::job::{Job, LiveTask, Phase};
-use crate::spec::Service;
+use super::job::{Job, LiveTask, Phase, Series};
+use crate::spec::{Service, Trigger};
 
 /// In a drain, the old instance may be stopped once its replacement has been queued for this long.
 const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A service is said to keep failing once an instance has failed this many times in a row.
+const KEEPS_FAILING: u32 = 3;
 
 /// How many more instances may be stopped, or started beside the ones that they replace.
 struct Budget {
@@ -81,22 +84,36 @@ impl Job {
     }
 
     pub fn on_instance_end(&mut self, now: Time, task: &LiveTask, outcome: Outcome) {
-        let key = (0, task.index);
+        let key = Series::instance(task.index);
         if task.healthy_since.is_some_and(|since| since + self.spec().backoff_reset() <= now) {
             self.backoffs.remove(&key);
         }
         let is_its_fault = matches!(outcome, Outcome::Failed | Outcome::Finished);
         if is_its_fault || outcome == Outcome::Dropped {
-            self.back_off(now, key);
+            let is_known = self.backoffs.values().any(|it| it.failures >= KEEPS_FAILING);
+            self.back_off(now, key.clone());
+            if !is_known && self.backoffs[&key].failures == KEEPS_FAILING {
+                let what = format!("has failed {KEEPS_FAILING} times in a row");
+                let message = format!("instance {} of job {} {what}", task.index, self.name);
+                self.notify(Trigger::Failure, message);
+            }
         }
         let tolerated = self.spec().service().map_or(0, |it| it.max_failures);
         let is_new = task.series == self.target().generation;
         if let Some(update) = self.state.update.as_mut().filter(|_| is_new && is_its_fault) {
             update.failures += 1;
             if update.failures > tolerated {
-                self.roll_back(self.state.last_failure.clone());
+                self.give_up_update(self.state.last_failure.clone());
             }
         }
+    }
+
+    fn give_up_update(&mut self, why: String) {
+        let message =
+            format!("revision {} of job {} was rolled back", self.state.revision, self.name);
+        self.state.last_failure.clone_from(&why);
+        self.notify(Trigger::Failure, message);
+        self.roll_back(why);
     }
 
     /// Cancels the update in progress, and returns to the revision that it started from.
@@ -105,6 +122,7 @@ impl Job {
             self.state.rolled_back = Some((self.state.revision, why));
             self.state.revision = update.from;
             self.state.count = update.from_count;
+            self.state.last_failure.clear();
             self.backoffs.clear();
         }
     }
@@ -122,8 +140,10 @@ impl Job {
             if now < deadline {
                 return self.wake_at(deadline);
             }
-            return self
-                .roll_back(format!("instance {index} was not up within {:?}", policy.deadline));
+            return self.give_up_update(format!(
+                "instance {index} was not up within {:?}",
+                policy.deadline
+            ));
         }
         // Instances that are already down go first, since replacing them costs no availability.
         let up = self.instances_up(now, policy);
@@ -135,11 +155,12 @@ impl Job {
             }
             self.state.update = None;
             self.batch_since = None;
-            return;
+            let message = format!("job {} is at revision {}", self.name, self.state.revision);
+            return self.notify(Trigger::Success, message);
         }
         for index in rest.into_iter().take(policy.batch.try_into().unwrap_or(usize::MAX)) {
             update.selected.insert(index);
-            self.backoffs.remove(&(0, index));
+            self.backoffs.remove(&Series::instance(index));
         }
         self.state.update = Some(update);
         self.batch_since = Some(now);
@@ -153,7 +174,7 @@ impl Job {
         let wanted = self.instances_wanted();
         self.withdraw_arrays(context, |job, it| it.indices.end() > wanted || job.is_outdated(it));
         self.stop_tasks(context, |it| it.index >= wanted);
-        self.backoffs.retain(|&(_, index), _| index < wanted);
+        self.backoffs.retain(|(_, index), _| *index < wanted);
 
         let slack = |up: Indices| policy.max_down.min(wanted) as i64 - (wanted - up.count()) as i64;
         let serving = self.indices(LiveTask::is_serving);
@@ -178,14 +199,15 @@ impl Job {
             let revision = self.revision_for(index);
             // The tasks of an array are all alike, so they cannot have volumes of their own.
             let is_alike = self.revisions[&revision].spec.message.instance_volumes.is_empty();
-            if tasks.is_empty() && is_alike && !self.backoffs.contains_key(&(0, index)) {
+            if tasks.is_empty() && is_alike && !self.backoffs.contains_key(&Series::instance(index))
+            {
                 absent.entry(revision).or_default().insert(index);
             } else {
                 self.evaluate_instance(context, policy, index, &tasks, &mut budget);
             }
         }
         for (revision, indices) in absent {
-            self.launch_array(context, revision, indices, None);
+            self.launch_array(context, revision, indices, &Series::default());
         }
         let comes_up =
             self.tasks.values().filter_map(|it| Some(it.healthy_since? + policy.min_healthy));
@@ -275,9 +297,14 @@ impl Job {
     }
 
     fn launch_instance(&mut self, context: &mut Context, revision: u64, index: u64) {
-        match self.backoffs.get(&(0, index)).map(|it| it.retry_at).filter(|&at| context.now < at) {
+        match self
+            .backoffs
+            .get(&Series::instance(index))
+            .map(|it| it.retry_at)
+            .filter(|&at| context.now < at)
+        {
             Some(at) => self.wake_at(at),
-            None => self.launch(context, revision, index, None),
+            None => self.launch(context, revision, index, &Series::default()),
         }
     }
 }

@@ -10,37 +10,54 @@ use allot_sdk::{Indices, Invalid, NoteLog, Time};
 use prost::Message;
 
 use super::job::{Job, Revision, State, Update};
-use super::run::{RevisionProgress, Run, UNKNOWN_REVISION};
+use super::run::{RevisionProgress, Run, StepRun, Totals, UNKNOWN_REVISION};
 use super::store::Saved;
 use crate::spec::Spec;
 
-pub fn encode_state(state: State, epoch: u64) -> Vec<u8> {
-    let attempts = |run: &Run| {
-        let attempt = |(&index, last_tag): (&u64, &String)| {
-            let Attempts { failures, interruptions, .. } = run.batch.attempts(index);
-            JobAttempts { index, failures, last_tag: last_tag.clone(), interruptions }
-        };
-        run.last_tags.iter().map(attempt).collect()
+fn encode_step(step: StepRun) -> JobRun {
+    let StepRun { name, batch, totals, last_tags, revisions, is_stale, since_revision } = step;
+    let attempt = |(index, last_tag)| {
+        let Attempts { failures, interruptions, .. } = batch.attempts(index);
+        JobAttempts { index, failures, last_tag, interruptions }
     };
     let under = |(revision, RevisionProgress { work, ended })| JobRunRevision {
         revision,
         work,
         ended: ended.to_lengths(),
     };
-    let run = |it: Run| JobRun {
-        number: it.number,
-        count: it.batch.count,
-        started_unix_micros: it.started_at.as_micros(),
-        ended_unix_micros: it.ended_at.map(Time::as_micros),
-        is_cancelled: it.is_cancelled,
-        ended: it.batch.ended.to_lengths(),
-        failed: it.batch.failed.to_lengths(),
-        total_succeeded: it.totals.map(|it| it.0),
-        total_failed: it.totals.map(|it| it.1),
-        attempts: attempts(&it),
-        is_given_up: it.batch.is_aborted,
-        revisions: it.revisions.into_iter().map(under).collect(),
-    };
+    JobRun {
+        step: name,
+        count: batch.count,
+        ended: batch.ended.to_lengths(),
+        failed: batch.failed.to_lengths(),
+        left_out: batch.left_out.to_lengths(),
+        total_succeeded: totals.map(|it| it.succeeded),
+        total_failed: totals.map(|it| it.failed),
+        total_left_out: totals.map_or(0, |it| it.left_out),
+        attempts: last_tags.into_iter().map(attempt).collect(),
+        is_given_up: batch.is_aborted,
+        revisions: revisions.into_iter().map(under).collect(),
+        is_stale,
+        since_revision,
+        ..JobRun::default()
+    }
+}
+
+fn encode_run(run: Run) -> JobRun {
+    let is_pipeline = run.is_pipeline();
+    let mut steps: Vec<_> = run.steps.into_iter().map(encode_step).collect();
+    let only_step = steps.pop_if(|_| !is_pipeline).unwrap_or_default();
+    JobRun {
+        number: run.number,
+        started_unix_micros: run.started_at.as_micros(),
+        ended_unix_micros: run.ended_at.map(Time::as_micros),
+        is_cancelled: run.is_cancelled,
+        steps,
+        ..only_step
+    }
+}
+
+pub fn encode_state(state: State, epoch: u64) -> Vec<u8> {
     let (rolled_back_revision, because) = state.rolled_back.unzip();
     JobSnapshot {
         count: state.count,
@@ -60,7 +77,7 @@ pub fn encode_state(state: State, epoch: u64) -> Vec<u8> {
         }),
         rolled_back_revision,
         rolled_back_because: because.unwrap_or_default(),
-        runs: state.runs.into_iter().map(run).collect(),
+        runs: state.runs.into_iter().map(encode_run).collect(),
         next_run_unix_micros: state.next_run.map(Time::as_micros),
         run_is_queued: state.run_is_queued,
         skipped_runs: state.skipped_runs,
@@ -68,32 +85,56 @@ pub fn encode_state(state: State, epoch: u64) -> Vec<u8> {
         work_changed_in: state.work_changed_in,
         last_due_unix_micros: state.last_due.map(Time::as_micros),
         epoch,
+        shares_name: state.shares_name,
+        edits: state.edits,
+        notifications: Some(state.notifications).filter(|it| it.made != 0),
+        failed_runs: state.failed_runs,
+        last_success_unix_micros: state.last_success.map(Time::as_micros),
+        last_missed_unix_micros: state.last_missed.map(Time::as_micros),
     }
     .encode_to_vec()
 }
 
-fn read(stored: JobSnapshot) -> Result<State, Invalid> {
-    let indices = |lengths: &[u64]| {
-        Indices::from_lengths(lengths, u64::MAX)
-            .ok_or_else(|| Invalid::new("its ranges are malformed"))
-    };
+fn indices(lengths: &[u64]) -> Result<Indices, Invalid> {
+    Indices::from_lengths(lengths, u64::MAX).ok_or_else(|| Invalid::new("its ranges are malformed"))
+}
+
+fn read_step(it: JobRun) -> Result<StepRun, Invalid> {
     let under = |JobRunRevision { revision, work, ended }| {
         indices(&ended).map(|ended| (revision, RevisionProgress { work, ended }))
     };
-    let run = |it: JobRun| {
-        let mut run = Run::new(it.number, it.count, Time::from_micros(it.started_unix_micros));
-        run.ended_at = it.ended_unix_micros.map(Time::from_micros);
-        run.is_cancelled = it.is_cancelled;
-        run.totals = it.total_succeeded.zip(it.total_failed);
-        run.revisions = it.revisions.into_iter().map(under).collect::<Result<_, _>>()?;
-        run.batch.ended = indices(&it.ended)?;
-        run.batch.failed = indices(&it.failed)?;
-        run.batch.is_aborted = it.is_given_up;
-        for JobAttempts { index, failures, last_tag, interruptions } in it.attempts {
-            run.set_attempts(index, Some(last_tag), failures, interruptions);
-        }
-        Ok(run)
-    };
+    let mut step = StepRun::new(&it.step, it.count);
+    let totals = it.total_succeeded.zip(it.total_failed);
+    step.totals =
+        totals.map(|(succeeded, failed)| Totals { succeeded, failed, left_out: it.total_left_out });
+    step.revisions = it.revisions.into_iter().map(under).collect::<Result<_, _>>()?;
+    step.is_stale = it.is_stale;
+    step.since_revision = it.since_revision;
+    step.batch.ended = indices(&it.ended)?;
+    step.batch.failed = indices(&it.failed)?;
+    step.batch.left_out = indices(&it.left_out)?;
+    step.batch.is_aborted = it.is_given_up;
+    for JobAttempts { index, failures, last_tag, interruptions } in it.attempts {
+        step.set_attempts(index, Some(last_tag), failures, interruptions);
+    }
+    Ok(step)
+}
+
+fn read_run(it: JobRun) -> Result<Run, Invalid> {
+    Ok(Run {
+        number: it.number,
+        started_at: Time::from_micros(it.started_unix_micros),
+        ended_at: it.ended_unix_micros.map(Time::from_micros),
+        is_cancelled: it.is_cancelled,
+        steps: if it.steps.is_empty() {
+            vec![read_step(it)?]
+        } else {
+            it.steps.into_iter().map(read_step).collect::<Result<_, _>>()?
+        },
+    })
+}
+
+fn read(stored: JobSnapshot) -> Result<State, Invalid> {
     let update = |JobUpdate { from, from_count, selected, failures }| {
         indices(&selected).map(|selected| Update { from, from_count, selected, failures })
     };
@@ -109,13 +150,19 @@ fn read(stored: JobSnapshot) -> Result<State, Invalid> {
         is_archived: stored.is_archived,
         update: stored.update.map(update).transpose()?,
         rolled_back: stored.rolled_back_revision.zip(Some(stored.rolled_back_because)),
-        runs: stored.runs.into_iter().map(run).collect::<Result<_, Invalid>>()?,
+        runs: stored.runs.into_iter().map(read_run).collect::<Result<_, Invalid>>()?,
         next_run: stored.next_run_unix_micros.map(Time::from_micros),
         run_is_queued: stored.run_is_queued,
         skipped_runs: stored.skipped_runs,
         last_failure: stored.last_failure,
         work_changed_in: stored.work_changed_in,
         last_due: stored.last_due_unix_micros.map(Time::from_micros),
+        shares_name: stored.shares_name,
+        edits: stored.edits,
+        notifications: stored.notifications.unwrap_or_default(),
+        failed_runs: stored.failed_runs,
+        last_success: stored.last_success_unix_micros.map(Time::from_micros),
+        last_missed: stored.last_missed_unix_micros.map(Time::from_micros),
     })
 }
 
@@ -141,10 +188,15 @@ pub fn read_all(notes: &BTreeMap<String, &[u8]>) -> Vec<(String, Result<Job, Inv
             .range(prefix.clone()..)
             .map_while(|(key, it)| Some((key.strip_prefix(&prefix)?, it)))
         {
-            let JobRevision { spec, generation, work } = decode(bytes)?;
+            let JobRevision { spec, generation, work, step_works } = decode(bytes)?;
             let number = number.parse().map_err(|why| Invalid::value("revision", number, why))?;
             let spec = Spec::read_stored(spec.unwrap_or_default())?;
-            revisions.insert(number, Revision::new(spec, generation, work.unwrap_or(generation)));
+            let works =
+                if spec.is_pipeline() { step_works } else { vec![work.unwrap_or(generation)] };
+            if works.len() != spec.steps.len() {
+                return Err(Invalid::new(format!("its revision {number} is malformed")));
+            }
+            revisions.insert(number, Revision { spec, generation, works });
         }
         let needed =
             [Some(state.revision), state.previous, state.update.as_ref().map(|it| it.from)];
@@ -153,10 +205,12 @@ pub fn read_all(notes: &BTreeMap<String, &[u8]>) -> Vec<(String, Result<Job, Inv
         }
         // Release 0.1 stored no revisions in a run. Its ended indices are taken to have run the
         // present work.
-        let work = revisions[&state.revision].work;
-        for run in state.runs.iter_mut().filter(|it| it.totals.is_none() && it.revisions.is_empty())
-        {
-            run.revision_progress(UNKNOWN_REVISION, work).ended = run.batch.ended.clone();
+        let work = revisions[&state.revision].works[0];
+        let plain =
+            state.runs.iter_mut().filter(|it| !it.is_pipeline()).flat_map(|it| &mut it.steps);
+        for step in plain.filter(|it| it.totals.is_none() && it.revisions.is_empty()) {
+            step.revision_progress(UNKNOWN_REVISION, work).ended =
+                step.batch.ended.without(&step.batch.left_out);
         }
         let saved = Saved::as_read(&mut state, revisions.keys().copied().collect(), log);
         Ok(Job { saved, ..Job::new(name.into(), revisions, state) })
@@ -166,20 +220,23 @@ pub fn read_all(notes: &BTreeMap<String, &[u8]>) -> Vec<(String, Result<Job, Inv
 }
 
 pub fn encode_revision(revision: &Revision) -> Vec<u8> {
-    let Revision { spec, generation, work, template: _ } = revision;
+    let Revision { spec, generation, works } = revision;
+    let mut step_works = works.clone();
+    let work = step_works.pop_if(|_| !spec.is_pipeline());
     let spec = Some(spec.message.clone());
-    JobRevision { spec, generation: *generation, work: Some(*work) }.encode_to_vec()
+    JobRevision { spec, generation: *generation, work, step_works }.encode_to_vec()
 }
 
 /// The state of an index after one of its tasks, which ran `revision`, has ended.
-pub fn log_entry(run: &Run, index: u64, revision: u64) -> JobLogEntry {
-    let attempts = run.batch.attempts(index);
+pub fn log_entry(run: u64, step: &StepRun, index: u64, revision: u64) -> JobLogEntry {
+    let attempts = step.batch.attempts(index);
     JobLogEntry {
-        run: run.number,
+        run,
+        step: step.name.clone(),
         index,
-        ended_under: run.batch.ended.contains(index).then_some(revision),
-        has_failed: run.batch.failed.contains(index),
-        last_tag: run.last_tags.get(&index).cloned(),
+        ended_under: step.batch.ended.contains(index).then_some(revision),
+        has_failed: step.batch.failed.contains(index),
+        last_tag: step.last_tags.get(&index).cloned(),
         failures: attempts.failures,
         interruptions: attempts.interruptions,
     }
@@ -190,18 +247,28 @@ pub fn log_entry(run: &Run, index: u64, revision: u64) -> JobLogEntry {
 fn replay(log: &[u8], state: &mut State) -> Result<(), Invalid> {
     let JobLog { ends, last_failure } = decode(log)?;
     let mismatch = || Invalid::new("its log does not match its snapshot");
-    for JobLogEntry { run, index, ended_under, has_failed, last_tag, failures, interruptions } in
-        ends
-    {
+    for end in ends {
+        let JobLogEntry {
+            run,
+            step,
+            index,
+            ended_under,
+            has_failed,
+            last_tag,
+            failures,
+            interruptions,
+        } = end;
         let run = state.runs.iter_mut().find(|it| it.number == run).ok_or_else(mismatch)?;
+        let step = run.steps.iter_mut().find(|it| it.name == step).ok_or_else(mismatch)?;
         if let Some(revision) = ended_under {
-            run.batch.ended.insert(index);
-            run.revisions.get_mut(&revision).ok_or_else(mismatch)?.ended.insert(index);
+            step.batch.ended.insert(index);
+            step.batch.left_out.remove(index);
+            step.revisions.get_mut(&revision).ok_or_else(mismatch)?.ended.insert(index);
         }
         if has_failed {
-            run.batch.failed.insert(index);
+            step.batch.failed.insert(index);
         }
-        run.set_attempts(index, last_tag, failures, interruptions);
+        step.set_attempts(index, last_tag, failures, interruptions);
     }
     if let Some(text) = last_failure {
         state.last_failure = text;

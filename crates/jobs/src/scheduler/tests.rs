@@ -6,8 +6,11 @@ mod clock;
 mod cron;
 mod edits;
 mod large;
+mod notifications;
 mod owners;
+mod pipelines;
 mod releases;
+mod repeats;
 mod services;
 mod shutdown_delay;
 
@@ -134,8 +137,9 @@ impl World {
 
     fn submit(&mut self, id: TaskId, array: Option<ArrayId>) {
         assert!(self.used_ids.insert(id.clone()), "{id} is used again");
-        let job = &self.scheduler.jobs[TaskName::parse(&id).unwrap().job];
-        let command = job.spec().task.command.argv[0].clone();
+        let name = TaskName::parse(&id).unwrap();
+        let step = self.scheduler.jobs[name.job].spec().step(name.step);
+        let command = step.map(|it| it.task.command.argv[0].clone()).unwrap_or_default();
         self.tasks.insert(id, ModelTask { command, array, ..ModelTask::default() });
     }
 
@@ -162,7 +166,10 @@ impl World {
     }
 
     fn try_run(&mut self, spec: api::JobSpec) -> Result<api::JobPlan, String> {
-        let request = api::RunJobRequest { spec: Some(spec), ..Default::default() };
+        self.request(api::RunJobRequest { spec: Some(spec), ..Default::default() })
+    }
+
+    fn request(&mut self, request: api::RunJobRequest) -> Result<api::JobPlan, String> {
         let (plan, effects) =
             self.scheduler.run(self.now, None, request).map_err(|it| it.message)?;
         self.apply(effects);

@@ -1,21 +1,19 @@
-//! Builds the API's views of jobs, runs, instances and endpoints.
+//! Builds the API's views of jobs, revisions, instances and endpoints.
 
 use std::collections::BTreeMap;
 
+use allot_proto::store::JobEdit;
 use allot_sdk::api::job_instance::State as InstanceState;
 use allot_sdk::api::{self, JobKind, JobState};
-use allot_sdk::{Indices, MountSource, Refusal, RefusalKind, TaskId, TaskTemplate, Time};
+use allot_sdk::{Grant, MountSource, Refusal, RefusalKind, TaskId, Time};
 
-use super::job::{Job, LiveTask, Phase};
-use super::run::{Run, UNKNOWN_REVISION};
+use super::job::{Job, LiveTask, Phase, Series};
+use super::run_views::progress;
 use super::{Scheduler, framework_of};
-use crate::spec::{Kind, Service};
+use crate::definition;
+use crate::spec::{Kind, Service, Step};
 
 const INSTANCES_SHOWN: usize = 5000;
-
-pub(super) fn ranges(indices: &Indices) -> Vec<api::IndexRange> {
-    indices.ranges().map(|it| api::IndexRange { first: it.start, last: it.end - 1 }).collect()
-}
 
 fn ports(task: &LiveTask) -> Vec<u32> {
     task.placement.iter().flat_map(|it| it.resources.ports().iter()).map(u32::from).collect()
@@ -30,12 +28,30 @@ impl Scheduler {
     pub fn view(&self, now: Time, name: &str) -> Result<api::JobView, Refusal> {
         let job = self.named(name)?;
         let runs = job.state.runs.iter().rev().map(|run| job.run_view(run, true)).collect();
-        Ok(api::JobView { instances: job.instances(now), runs, ..self.summary(now, job) })
+        Ok(api::JobView {
+            instances: job.instances(now),
+            runs,
+            revisions: job.revision_views(),
+            ..self.summary(now, job)
+        })
     }
 
-    /// The task of the job's present revision.
-    pub fn task_of(&self, name: &str) -> Result<TaskTemplate, Refusal> {
-        Ok(self.named(name)?.spec().task.clone())
+    pub fn definition(
+        &self,
+        grant: Option<&Grant>,
+        name: &str,
+        revision: Option<u64>,
+    ) -> Result<api::JobDefinition, Refusal> {
+        let job = self.named(name)?;
+        let number = revision.unwrap_or(job.state.revision);
+        let Some(spec) = job.revisions.get(&number).map(|it| &it.spec) else {
+            let kept = Vec::from_iter(job.revisions.keys().map(u64::to_string)).join(" and ");
+            let message = format!("job {name} keeps only the description of revision {kept}");
+            return Err(Refusal::new(RefusalKind::NotFound, message));
+        };
+        let count = if number == job.state.revision { job.state.count } else { spec.message.count };
+        let shows_private = grant.is_none_or(|it| it.may_manage(self.owner.as_ref()));
+        Ok(definition::write(spec, count, number, shows_private))
     }
 
     /// The endpoints of the service with exactly this name, or of all services.
@@ -69,7 +85,10 @@ impl Scheduler {
             };
             let mut endpoints: Vec<_> = job.tasks.iter().filter_map(endpoint).collect();
             endpoints.sort_by_key(|it| it.index);
-            api::ListEndpointsResponse { job: job.name.clone(), endpoints }
+            let name = &job.name;
+            let job =
+                if job.state.shares_name { self.id_of(name).to_string() } else { name.clone() };
+            api::ListEndpointsResponse { job, endpoints }
         };
         Ok(named.into_iter().chain(all).map(of_job).collect())
     }
@@ -87,7 +106,7 @@ impl Scheduler {
             framework: framework_of(&self.owner),
             revision: state.revision,
             count: state.count,
-            resources: Some(spec.task.resources.clone().into()),
+            resources: Some(job.present_step().task.resources.clone().into()),
             done: latest.as_ref().map_or(0, |it| it.succeeded_count),
             running: job.tasks.values().filter(|it| it.phase == Phase::Running).count() as u64,
             rolled_back_revision,
@@ -101,23 +120,23 @@ impl Scheduler {
             work_changed_in_revision: state.work_changed_in,
             run_is_queued: state.run_is_queued || job.needs_another_run(),
             runs: latest.clone().into_iter().collect(),
+            waiting: job.waiting_tasks(),
+            pending_notifications: state.notifications.pending.len() as u32,
+            notification_error: state.notifications.error.clone(),
+            shares_name: state.shares_name,
             ..api::JobView::default()
         };
-        let progress = latest.as_ref().map(|run| {
-            let mut rest = String::new();
-            if run.failed_count != 0 {
-                rest += &format!(", {} failed", run.failed_count);
-            }
+        let so_far = latest.as_ref().map(|run| {
+            let step = job.latest_run().map(|it| &it.steps[0]);
+            let earlier =
+                match step.map_or(0, |it| it.succeeded_at_other_than(job.target().works[0])) {
+                    0 => String::new(),
+                    count => format!(" ({count} with the work of an earlier revision)"),
+                };
+            let mut text = progress(run, &earlier);
             if view.running != 0 || run.state() == JobState::Running {
-                rest += &format!(", {} running", view.running);
+                text += &format!(", {} running", view.running);
             }
-            let work = job.target().work;
-            let earlier = match job.latest_run().map_or(0, |it| it.succeeded_at_other_than(work)) {
-                0 => String::new(),
-                count => format!(" ({count} with the work of an earlier revision)"),
-            };
-            let mut text =
-                format!("{} of {} succeeded{earlier}{rest}", run.succeeded_count, run.count);
             if view.run_is_queued {
                 text += &format!("; a new run follows, under revision {}", state.revision);
             }
@@ -128,16 +147,18 @@ impl Scheduler {
                 let (state, summary) = job.service_state(now, *policy, &mut view);
                 (JobKind::Service, state, summary)
             }
-            Kind::Batch(_) => (
+            Kind::Batch => (
                 JobKind::Batch,
                 latest.map_or(JobState::Running, |it| it.state()),
-                progress.unwrap_or("not started".into()),
+                so_far.unwrap_or("not started".into()),
             ),
             Kind::Cron(_) => {
                 let is_running = state.runs.iter().any(|it| it.ended_at.is_none());
-                let state = if is_running { JobState::Running } else { JobState::Scheduled };
+                let has_failed = job.figures().last_run_failed;
+                let between = if has_failed { JobState::Failing } else { JobState::Scheduled };
+                let state = if is_running { JobState::Running } else { between };
                 let summary =
-                    latest.zip(progress).map(|(run, it)| format!("run {}: {it}", run.number));
+                    latest.zip(so_far).map(|(run, it)| format!("run {}: {it}", run.number));
                 (JobKind::Cron, state, summary.unwrap_or("no run yet".into()))
             }
         };
@@ -157,6 +178,39 @@ impl Scheduler {
 }
 
 impl Job {
+    /// The first step that has tasks, or else the first.
+    fn present_step(&self) -> &Step {
+        let names =
+            self.tasks.values().map(|it| &it.step).chain(self.arrays.values().map(|it| &it.step));
+        let is_pipeline = self.spec().is_pipeline();
+        let at = names.take_while(|_| is_pipeline).filter_map(|it| self.spec().position(it)).min();
+        &self.spec().steps[at.unwrap_or(0)]
+    }
+
+    fn waiting_tasks(&self) -> u64 {
+        let waiting =
+            self.tasks.values().filter(|it| it.phase == Phase::Waiting && !it.is_stopping);
+        waiting.count() as u64 + self.arrays.values().map(|it| it.indices.count()).sum::<u64>()
+    }
+
+    fn revision_views(&self) -> Vec<api::JobRevisionView> {
+        let view = |edit: JobEdit| {
+            let JobEdit { revision, made_unix_micros, author, changed, restores } = edit;
+            let mut summary = match restores {
+                Some(old) => format!("rolled back to revision {old}"),
+                None if revision == 1 => "added".into(),
+                None if changed.is_empty() => "restarted".into(),
+                None => format!("changed {changed}"),
+            };
+            if self.state.rolled_back.as_ref().is_some_and(|it| it.0 == revision) {
+                summary += "; abandoned";
+            }
+            let is_kept = self.revisions.contains_key(&revision);
+            api::JobRevisionView { number: revision, made_unix_micros, author, summary, is_kept }
+        };
+        self.state.edits.iter().rev().cloned().map(view).collect()
+    }
+
     fn service_state(
         &self,
         now: Time,
@@ -177,9 +231,14 @@ impl Job {
         let mut series =
             reachable.map(|it| it.series).chain(self.arrays.values().map(|it| it.series));
         let has_outdated = series.any(|it| it != generation);
-        let has_failed =
-            up.gaps(0..count).flatten().any(|index| self.backoffs.contains_key(&(0, index)));
+        let has_failed = up
+            .gaps(0..count)
+            .flatten()
+            .any(|index| self.backoffs.contains_key(&Series::instance(index)));
+        let edit = self.state.edits.iter().find(|it| it.revision == self.state.revision);
+        let is_rollback = edit.is_some_and(|it| it.restores.is_some());
         let state = match &self.state {
+            it if it.update.is_some() && is_rollback => JobState::RollingBack,
             it if it.update.is_some() => JobState::Updating,
             it if has_outdated && it.rolled_back.is_some() => JobState::RollingBack,
             _ if has_outdated => JobState::Updating,
@@ -187,10 +246,7 @@ impl Job {
             _ if has_failed => JobState::Degraded,
             _ => JobState::Starting,
         };
-        let waiting =
-            self.tasks.values().filter(|it| it.phase == Phase::Waiting && !it.is_stopping);
-        let waiting =
-            waiting.count() as u64 + self.arrays.values().map(|it| it.indices.count()).sum::<u64>();
+        let waiting = view.waiting;
         let mut summary = format!("{} of {count} up", view.done);
         if matches!(state, JobState::Updating | JobState::RollingBack) {
             summary += &format!(", {updated} on revision {}", self.state.revision);
@@ -201,7 +257,7 @@ impl Job {
         let stays = self.tasks.values().find(|it| it.drain.is_some() && !it.is_stopping);
         if let Some((task, placement)) = stays.and_then(|it| Some((it, it.placement.as_ref()?))) {
             let mounts = self.spec().instance_mounts(task.index);
-            let mut mounts = self.spec().task.mounts.iter().cloned().chain(mounts);
+            let mut mounts = self.spec().steps[0].task.mounts.iter().cloned().chain(mounts);
             let volume = mounts.find_map(|it| match it.source {
                 MountSource::Volume(name) => Some(name),
                 _ => None,
@@ -231,7 +287,6 @@ impl Job {
                 _ if policy.is_some_and(|it| !task.is_up(now, it)) => InstanceState::Starting,
                 _ => InstanceState::Running,
             };
-            let run = if policy.is_some() { 0 } else { task.series };
             let instance = api::JobInstance {
                 index: task.index,
                 state: state.into(),
@@ -240,9 +295,10 @@ impl Job {
                 ports: ports(task),
                 outdated: policy.is_some() && task.series != self.target().generation,
                 moving: task.drain.is_some(),
-                failures: self.backoffs.get(&(run, task.index)).map_or(0, |it| it.failures),
+                failures: self.backoffs.get(&self.backoff_key(task)).map_or(0, |it| it.failures),
+                step: task.step.to_string(),
             };
-            all.insert((task.index, Some(id.clone())), instance);
+            all.insert((task.step.clone(), task.index, Some(id.clone())), instance);
         }
         for array in self.arrays.values().filter(|_| policy.is_some()) {
             for index in array.indices.ranges().flatten() {
@@ -254,70 +310,19 @@ impl Job {
                     outdated: array.series != self.target().generation,
                     ..Default::default()
                 };
-                all.insert((index, Some(id)), instance);
+                all.insert((array.step.clone(), index, Some(id)), instance);
             }
         }
-        for (&(_, index), it) in self.backoffs.iter().filter(|(_, it)| now < it.retry_at) {
-            let state = InstanceState::BackingOff.into();
-            let instance =
-                api::JobInstance { index, state, failures: it.failures, ..Default::default() };
-            all.insert((index, None), instance);
+        for ((series, index), it) in self.backoffs.iter().filter(|(_, it)| now < it.retry_at) {
+            let instance = api::JobInstance {
+                index: *index,
+                state: InstanceState::BackingOff.into(),
+                failures: it.failures,
+                step: series.step.to_string(),
+                ..Default::default()
+            };
+            all.insert((series.step.clone(), *index, None), instance);
         }
         all.into_values().take(INSTANCES_SHOWN).collect()
-    }
-
-    /// For each revision, the indices that have ended or are running under it.
-    fn indices_by_revision(&self, run: &Run) -> Vec<api::RevisionIndices> {
-        let mut all: BTreeMap<_, _> =
-            run.revisions.iter().map(|(&revision, it)| (revision, it.ended.clone())).collect();
-        for task in self.started_tasks(run) {
-            all.entry(task.revision).or_default().insert(task.index);
-        }
-        all.remove(&UNKNOWN_REVISION);
-        all.retain(|_, indices| run.totals.is_some() || indices.count() != 0);
-        let view =
-            |(revision, indices)| api::RevisionIndices { revision, indices: ranges(&indices) };
-        all.into_iter().map(view).collect()
-    }
-
-    fn run_view(&self, run: &Run, with_indices: bool) -> api::JobRun {
-        let mut view = run.view();
-        if with_indices {
-            view.revisions = self.indices_by_revision(run);
-        }
-        if with_indices && run.totals.is_none() {
-            let running: Indices = self.started_tasks(run).map(|it| it.index).collect();
-            let batch = &run.batch;
-            view.pending =
-                ranges(&Indices::of(0..batch.count).without(&batch.ended).without(&running));
-            view.succeeded = ranges(&batch.succeeded_among(&batch.ended));
-            view.failed = ranges(&batch.within_count(&batch.failed));
-            view.running = ranges(&running);
-        }
-        view
-    }
-}
-
-impl Run {
-    /// Without its indices.
-    pub(super) fn view(&self) -> api::JobRun {
-        let (succeeded_count, failed_count) = self.totals();
-        let state = match (self.ended_at, self.is_cancelled) {
-            (None, false) => JobState::Running,
-            (None, true) => JobState::Stopping,
-            _ if self.has_succeeded() => JobState::Succeeded,
-            (Some(_), true) => JobState::Stopped,
-            (Some(_), false) => JobState::Failed,
-        };
-        api::JobRun {
-            number: self.number,
-            state: state.into(),
-            started_unix_micros: self.started_at.as_micros(),
-            ended_unix_micros: self.ended_at.map(Time::as_micros),
-            count: self.batch.count,
-            succeeded_count,
-            failed_count,
-            ..api::JobRun::default()
-        }
     }
 }

@@ -8,15 +8,20 @@ use std::time::Duration;
 
 use allot_sdk::api::job_plan::Difference;
 use allot_sdk::batch::Policy;
-use allot_sdk::{Setting, api};
+use allot_sdk::{Constraint, Setting, api};
 
-use super::{Cron, Kind, Service, Spec};
+use super::{Cron, Hook, Kind, Service, Spec, Step};
 
 impl Spec {
     /// Everything but the count that differs from `old`, which is of the same kind. The values of
     /// private settings are left out.
     pub fn differences(&self, old: &Self) -> Vec<Difference> {
         let mut before = BTreeMap::from_iter(old.settings());
+        // A step or a notification that comes or goes is one difference, and not one for each key.
+        let lone: Vec<_> = BTreeSet::from_iter(self.sections())
+            .symmetric_difference(&BTreeSet::from_iter(old.sections()))
+            .cloned()
+            .collect();
         let mut differences = Vec::new();
         let mut private = BTreeSet::new();
         for (key, after) in self.settings() {
@@ -30,45 +35,58 @@ impl Spec {
         }
         private.extend(before.into_keys());
         differences.extend(private.into_iter().map(|key| Difference { key, ..Default::default() }));
+        differences.retain(|it| !lone.iter().any(|prefix| it.key.starts_with(prefix)));
         differences
+    }
+
+    fn sections(&self) -> impl Iterator<Item = String> {
+        let steps = self.message.steps.iter().map(|it| format!("steps.{}.", it.name));
+        steps.chain(self.hooks.iter().map(|it| format!("{}.", it.trigger.key())))
     }
 
     /// The job in serialised form, with its defaults filled in.
     fn settings(&self) -> Vec<(String, Setting<'_>)> {
-        let Self { message, role, task, constraints, kind, backoff } = self;
+        let Self { message, role, steps, indices, hooks, kind, backoff } = self;
         // The fields that are skipped here have a checked form above, or are compared elsewhere.
         let api::JobSpec {
-            priority,
             after,
             instance_volumes,
             name: _,
             count: _,
             role: _,
+            priority: _,
             task: _,
             constraints: _,
             kind: _,
             backoff_millis: _,
             max_backoff_millis: _,
+            steps: _,
+            indices: _,
+            on_failure: _,
+            on_success: _,
         } = message;
-        let constraints: Vec<_> = constraints.iter().map(ToString::to_string).collect();
         let describe = |it: &api::InstanceVolume| {
             format!("{}:{}:{}", it.name, it.path, allot_sdk::format_size(it.size_bytes))
         };
         let instance_volumes: Vec<_> = instance_volumes.iter().map(describe).collect();
-        let first = [("role", role.to_string()), ("priority", priority.to_string())];
+        let names: Vec<_> = message.steps.iter().map(|it| &it.name).collect();
         let mut rest = vec![
-            ("constraints", format!("{constraints:?}")),
+            ("steps", format!("{names:?}")),
+            ("indices", indices.as_ref().map_or("all".into(), ToString::to_string)),
             ("after", format!("{after:?}")),
             ("instance_volumes", format!("{instance_volumes:?}")),
             ("backoff", time(backoff.0)),
             ("max_backoff", time(backoff.1)),
         ];
+        for trigger in super::Trigger::ALL {
+            let kind = |it: &Hook| if it.webhook.is_some() { "a webhook" } else { "a command" };
+            rest.push((trigger.key(), self.hook(trigger).map_or("none", kind).into()));
+        }
         match kind {
             Kind::Service(service) => rest.extend(service.settings()),
-            Kind::Batch(batch) => rest.extend(run_settings(*batch)),
+            Kind::Batch => {}
             Kind::Cron(cron) => {
-                let Cron { schedule: _, overlap, skip_missed, run } = &**cron;
-                rest.extend(run_settings(*run));
+                let Cron { schedule: _, overlap, skip_missed } = &**cron;
                 rest.extend([
                     ("schedule", self.schedule_text()),
                     ("overlap", format!("{overlap:?}").to_lowercase()),
@@ -76,13 +94,48 @@ impl Spec {
                 ]);
             }
         }
-        let public = |(key, text): (&str, String)| (key.to_string(), Setting::Public(text));
-        first
-            .map(public)
-            .into_iter()
-            .chain(task.settings())
-            .chain(rest.into_iter().map(public))
-            .collect()
+        let mut all = vec![public(("role", role.to_string()))];
+        all.extend(steps.iter().flat_map(|step| step.settings(steps)));
+        all.extend(rest.into_iter().map(public));
+        all.extend(hooks.iter().flat_map(Hook::settings));
+        all
+    }
+}
+
+fn public<'a>((key, text): (&str, String)) -> (String, Setting<'a>) {
+    (key.into(), Setting::Public(text))
+}
+
+fn constraints<'a>(all: &[Constraint]) -> (String, Setting<'a>) {
+    public(("constraints", format!("{:?}", Vec::from_iter(all.iter().map(ToString::to_string)))))
+}
+
+fn below<'a>(section: &str, mut all: Vec<(String, Setting<'a>)>) -> Vec<(String, Setting<'a>)> {
+    all.iter_mut().for_each(|(key, _)| *key = format!("{section}.{key}"));
+    all
+}
+
+impl Step {
+    fn settings(&self, steps: &[Self]) -> Vec<(String, Setting<'_>)> {
+        let Self { name, after, count, priority, task, constraints: conditions, policy } = self;
+        let mut all = vec![public(("priority", priority.to_string()))];
+        all.extend(task.settings());
+        all.push(constraints(conditions));
+        all.extend(run_settings(*policy).map(public));
+        let Some(count) = count else { return all };
+        let after: Vec<_> = after.iter().map(|&at| &steps[at].name).collect();
+        all.extend([("count", count.to_string()), ("after", format!("{after:?}"))].map(public));
+        below(&format!("steps.{name}"), all)
+    }
+}
+
+impl Hook {
+    fn settings(&self) -> Vec<(String, Setting<'_>)> {
+        let Self { trigger, webhook, retries, task, constraints: conditions } = self;
+        let mut all = task.settings();
+        all.push(("webhook".into(), Setting::Private(webhook)));
+        all.extend([public(("retries", retries.to_string())), constraints(conditions)]);
+        below(trigger.key(), all)
     }
 }
 

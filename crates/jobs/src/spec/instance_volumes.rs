@@ -33,7 +33,7 @@ impl Spec {
 
     /// Whether its tasks mount a volume, and so cannot move to another agent.
     pub fn is_pinned(&self) -> bool {
-        !self.message.instance_volumes.is_empty() || !self.task.volumes().is_empty()
+        !self.message.instance_volumes.is_empty() || !self.steps[0].task.volumes().is_empty()
     }
 
     pub(super) fn check_instance_volumes(&self, count: u64) -> Result<(), Invalid> {
@@ -47,7 +47,7 @@ impl Spec {
         }
         let all = volumes.len().saturating_mul(count as usize);
         Invalid::unless_within("volumes", all, limits::VOLUMES_PER_OWNER).map_err(in_key)?;
-        let mut task = self.task.clone();
+        let mut task = self.steps[0].task.clone();
         task.mounts.extend(self.instance_mounts(count));
         task.validate().map_err(in_key)?;
         for (at, volume) in volumes.iter().enumerate() {

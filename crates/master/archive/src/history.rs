@@ -244,10 +244,14 @@ impl Snapshot {
         Ok(wanted)
     }
 
-    /// One page of a job's ended runs, the latest first.
+    /// One page of a job's ended runs, the latest first. `job` is `NAME` or `OWNER/NAME`.
     pub fn runs(&self, job: &str, page: &Page) -> Result<ListRunsResponse> {
         let mut all = Conditions::default();
-        all.add_text("job = ?", job);
+        let (owner, name) = job.split_once('/').unzip();
+        all.add_text("job = ?", name.unwrap_or(job));
+        if let Some(owner) = owner {
+            all.add_text("tenant = (SELECT id FROM tenants WHERE name = ?)", owner);
+        }
         all.add(format!("started <= {}", read_token(page)?.unwrap_or(i64::MAX)));
         let mut answer = ListRunsResponse::default();
         let mut bytes = 0;

@@ -202,8 +202,8 @@ impl<'a> Batch<'a> {
     }
 
     fn mark_job(&mut self, tenant: i64, JobLeft { job, is_archived }: JobLeft) -> Result<i64> {
-        let sql = "UPDATE runs SET is_job_archived = ?3 AND tenant = ?2 \
-                   WHERE seq = (SELECT seq FROM runs WHERE job = ?1 ORDER BY started DESC LIMIT 1)";
+        let sql = "UPDATE runs SET is_job_archived = ?3 WHERE seq = (SELECT seq FROM runs \
+                   WHERE job = ?1 AND tenant = ?2 ORDER BY started DESC LIMIT 1)";
         self.db.execute(sql, (job, tenant, is_archived))?;
         Ok(0)
     }

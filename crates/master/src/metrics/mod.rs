@@ -7,6 +7,7 @@ mod agents;
 mod cardinality;
 mod cluster;
 mod counters;
+mod extensions;
 mod scrape;
 #[cfg(test)]
 mod tests;
@@ -24,12 +25,18 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
 
 use self::counters::Counters;
+pub use self::extensions::MetricFamily;
 pub(crate) use self::scrape::{CORE_TIMEOUT, route};
 use crate::archive::Archive;
+use crate::extension::Extension;
 
 /// A scrape holds the lock only to copy the counters, whose size is bounded.
 #[derive(Debug, Default)]
-pub(crate) struct Metrics(Mutex<Counters>, Option<Arc<Archive>>);
+pub(crate) struct Metrics {
+    counters: Mutex<Counters>,
+    archive: Option<Arc<Archive>>,
+    extensions: Vec<Arc<dyn Extension>>,
+}
 
 /// The counters that extensions can read.
 #[derive(Clone, Debug)]
@@ -44,17 +51,17 @@ pub struct Counts {
 }
 
 impl Metrics {
-    pub(crate) fn new(archive: Option<Arc<Archive>>) -> Self {
-        Self(Mutex::default(), archive)
+    pub(crate) fn new(archive: Option<Arc<Archive>>, extensions: Vec<Arc<dyn Extension>>) -> Self {
+        Self { counters: Mutex::default(), archive, extensions }
     }
 
     pub(crate) fn counts(&self) -> Counts {
-        self.0.lock().counts()
+        self.counters.lock().counts()
     }
 
     /// Counts one turn of the engine, and empties `observations`.
     pub(crate) fn record_turn(&self, observations: &mut Vec<Observation>, allocation: Duration) {
-        let mut counters = self.0.lock();
+        let mut counters = self.counters.lock();
         counters.passes += 1;
         counters.allocations.observe(allocation.as_secs_f64());
         observations.drain(..).for_each(|observation| counters.observe(observation));
@@ -62,7 +69,7 @@ impl Metrics {
 
     /// Times each commit of `sink`.
     pub(crate) fn timed<S: Sink>(&self, sink: S) -> Timed<S> {
-        Timed { sink, commits: self.0.lock().commits.clone() }
+        Timed { sink, commits: self.counters.lock().commits.clone() }
     }
 }
 

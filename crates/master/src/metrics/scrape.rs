@@ -22,7 +22,7 @@ use tonic::Status;
 use super::counters::{Counters, Present};
 use super::usage::UsageCounters;
 use super::writer::MetricWriter;
-use super::{Metrics, agents, cluster};
+use super::{MetricFamily, Metrics, agents, cluster, extensions};
 use crate::archive::{Archive, History};
 use crate::engine_handle::{EngineHandle, ReadContext};
 
@@ -163,13 +163,14 @@ pub(super) fn render(
         Core::Absent => Some(Present::default()),
         Core::Stuck => None,
     };
-    let counters = metrics.0.lock().copy_and_sweep(now, present.as_ref());
+    let counters = metrics.counters.lock().copy_and_sweep(now, present.as_ref());
     let mut registry = Registry::default();
     registry.register_collector(Box::new(Scrape {
         counters,
         incoming,
         core,
-        archive: metrics.1.clone(),
+        archive: metrics.archive.clone(),
+        of_extensions: metrics.extensions.iter().flat_map(|it| it.metrics()).collect(),
     }));
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry).map(|()| text)
@@ -181,6 +182,7 @@ struct Scrape {
     incoming: Queues,
     core: Core,
     archive: Option<Arc<Archive>>,
+    of_extensions: Vec<MetricFamily>,
 }
 
 impl Collector for Scrape {
@@ -201,6 +203,7 @@ impl Collector for Scrape {
         page.gauge("allot_archive_pending_bytes", "Entries that the archive lacks.", pending)?;
         let skipped = [([], progress.skipped as f64)];
         page.counters("allot_archive_skipped", "Entries that no master had any more.", skipped)?;
+        extensions::write(&self.of_extensions, page)?;
         let mut queues = Vec::from(self.incoming);
         if let Core::Answered(snapshot) = &self.core {
             cluster::write_shares(&snapshot.figures, page)?;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use allot_model::ResourceName;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeLabelSet, EncodeMetric};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::Histogram;
@@ -49,12 +49,12 @@ impl MetricWriter<'_> {
         self.family(name, help, Histogram::TYPE, rows)
     }
 
-    fn family<'a, const N: usize>(
+    pub(super) fn family(
         &mut self,
         name: &str,
         help: &str,
         kind: MetricType,
-        mut rows: impl Iterator<Item = (Labels<'a, N>, impl EncodeMetric)>,
+        mut rows: impl Iterator<Item = (impl EncodeLabelSet, impl EncodeMetric)>,
     ) -> fmt::Result {
         let mut family = self.0.encode_descriptor(name, help, None, kind)?;
         rows.try_for_each(|(labels, metric)| metric.encode(family.encode_family(&labels)?))

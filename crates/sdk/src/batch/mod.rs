@@ -45,10 +45,12 @@ pub struct Load<'a> {
 pub struct Batch {
     /// This may be lowered. Indices beyond it then keep their results, but count in no total.
     pub count: u64,
-    /// The indices that have succeeded or failed for good.
+    /// The indices that have succeeded or failed for good, or are left out.
     pub ended: Indices,
     /// The part of `ended` that has failed.
     pub failed: Indices,
+    /// The part of `ended` that does not run, and counts in no total.
+    pub left_out: Indices,
     /// Whether a failure has exceeded [`Policy::max_failed`].
     pub is_aborted: bool,
     /// Has only indices that have not ended, and no entry with all counts zero.
@@ -58,6 +60,26 @@ pub struct Batch {
 impl Batch {
     pub fn new(count: u64) -> Self {
         Self { count, ..Self::default() }
+    }
+
+    /// Leaves out the indices that `only` lacks, except for those that have a result. `None` leaves
+    /// out none. Call this again after changing `count`.
+    pub fn select(&mut self, only: Option<&Indices>) {
+        self.ended = self.ended.without(&self.left_out);
+        let others = only.map(|only| Indices::of(0..self.count).without(only));
+        self.left_out = others.unwrap_or_default().without(&self.ended);
+        self.ended.insert_all(&self.left_out);
+        self.attempts.retain(|&index, _| !self.left_out.contains(index));
+    }
+
+    /// How many indices it runs.
+    pub fn size(&self) -> u64 {
+        self.count - self.left_out.count_below(self.count)
+    }
+
+    /// How many indices have succeeded or failed for good.
+    pub fn finished(&self) -> u64 {
+        self.ended.count_below(self.count) - self.left_out.count_below(self.count)
     }
 
     /// The counts with which the index's present or next attempt runs.
@@ -111,12 +133,15 @@ impl Batch {
         decision
     }
 
-    /// Forgets every failure, so that the failed indices run again with all their retries.
-    /// Returns those indices.
-    pub fn reset_failures(&mut self) -> Indices {
-        self.ended = self.ended.without(&self.failed);
+    /// Forgets the failures among `only`, or all of them, so that those indices run again with all
+    /// their retries. Returns the indices that had failed for good.
+    pub fn reset_failures(&mut self, only: Option<&Indices>) -> Indices {
+        let kept = only.map(|only| self.failed.without(only)).unwrap_or_default();
+        let reset = self.failed.without(&kept);
+        self.failed = kept;
+        self.ended = self.ended.without(&reset);
         self.attempts.clear();
-        std::mem::take(&mut self.failed)
+        reset
     }
 
     /// Whether every index has ended.
@@ -139,12 +164,12 @@ impl Batch {
     /// How many indices have succeeded, and how many have failed.
     pub fn totals(&self) -> (u64, u64) {
         let failed = self.failed.count_below(self.count);
-        (self.ended.count_below(self.count).saturating_sub(failed), failed)
+        (self.finished().saturating_sub(failed), failed)
     }
 
-    /// Those of `indices` that have not failed and are below `count`.
+    /// Those of `indices` that are below `count`, and are neither failed nor left out.
     pub fn succeeded_among(&self, indices: &Indices) -> Indices {
-        self.within_count(&indices.without(&self.failed))
+        self.within_count(&indices.without(&self.failed).without(&self.left_out))
     }
 
     pub fn within_count(&self, indices: &Indices) -> Indices {

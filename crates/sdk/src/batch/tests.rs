@@ -92,7 +92,7 @@ fn too_many_failures_abort_a_batch_and_a_reset_runs_only_the_failed_indices_agai
     assert_eq!(batch.totals(), (1, 2));
     assert_eq!(batch.all_attempts().count(), 0);
 
-    assert_eq!(batch.reset_failures(), Indices::of(1..3));
+    assert_eq!(batch.reset_failures(None), Indices::of(1..3));
     batch.is_aborted = false;
     assert_eq!(batch.next_indices(&policy, idle, |_| true), [1, 2, 3]);
 }

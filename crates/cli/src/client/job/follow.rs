@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use allot_sdk::api::JobState;
-use allot_sdk::{Operator, RefusalKind, api};
+use allot_sdk::{Operator, api};
 use anyhow::{anyhow, bail};
 
 use super::show::headline;
@@ -32,7 +32,7 @@ pub enum Goal {
 
 /// Whether a batch job's revision was replaced before any index ran under it.
 fn was_passed_over(job: &api::JobView, revision: u64) -> bool {
-    let mut ran = job.runs.iter().flat_map(|run| &run.revisions);
+    let mut ran = job.runs.iter().flat_map(allot_jobs::parts).flat_map(|(_, it)| &it.revisions);
     job.work_changed_in_revision > revision && ran.all(|it| it.revision != revision)
 }
 
@@ -69,7 +69,7 @@ fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
             ))
         }
         (_, JobState::Running) if is_service => Ok(()),
-        (_, JobState::Succeeded | JobState::Scheduled) => Ok(()),
+        (_, JobState::Succeeded | JobState::Scheduled | JobState::Failing) => Ok(()),
         (_, JobState::Failed) => failed(),
         _ if is_service && keeps_failing && job.update.is_none() => Err(anyhow!(
             "{name} keeps failing, and is retried until you stop it; {}",
@@ -80,7 +80,12 @@ fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
 }
 
 /// Waits for `goal`. Fails if the job fails.
-pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyhow::Result<()> {
+pub async fn until_settled(
+    operator: &Operator,
+    name: &str,
+    owner: &str,
+    goal: Goal,
+) -> anyhow::Result<()> {
     let tell = |line: &str| output::note(escaped(line));
     let mut told = None;
     let mut told_at = Instant::now();
@@ -89,21 +94,16 @@ pub async fn until_settled(operator: &Operator, name: &str, goal: Goal) -> anyho
     let mut pull_asked_at = Instant::now();
     let mut heard_at = Instant::now();
     loop {
-        let job = match operator.job(name).await {
-            Ok(job) if job.name == name => job,
+        let job = match operator.job_named(name).await {
+            // Once the job is gone, its name may stand for another owner's.
+            Ok(Some(job)) if job.owner == owner => job,
             Err(error) if error.is_transient() && heard_at.elapsed() < MASTER_TIMEOUT => {
                 tokio::time::sleep(PACE).await;
                 continue;
             }
-            Err(error)
-                if !matches!(
-                    error.refusal_kind(),
-                    Some(RefusalKind::NotFound | RefusalKind::Conflict)
-                ) =>
-            {
+            Err(error) if error.code() != allot_sdk::ErrorCode::AmbiguousName => {
                 return Err(error.into());
             }
-            // The job no longer exists. The name may have matched other jobs as a prefix.
             _ if goal == Goal::Stopped => return output::line(format_args!("{name} is removed")),
             _ => bail!("{name} has been removed"),
         };

@@ -13,7 +13,7 @@ use crate::toml_file::{Document, Entry, Value, entries, normalised};
 const FREE_FORM: [(&str, &str, &str); 3] =
     [("env", "a", "variable"), ("labels", "a", "label"), ("max_per", "an", "attribute")];
 /// What other schedulers call our keys.
-const SYNONYMS: [(&str, &str); 12] = [
+const SYNONYMS: [(&str, &str); 17] = [
     ("memory", "mem"),
     ("cmd", "command"),
     ("args", "command"),
@@ -26,10 +26,17 @@ const SYNONYMS: [(&str, &str); 12] = [
     ("cron", "schedule"),
     ("tz", "time_zone"),
     ("health_check", "health"),
+    ("step", "steps"),
+    ("stages", "steps"),
+    ("array", "count"),
+    ("notify", "on_failure"),
+    ("on_error", "on_failure"),
 ];
 /// Below `[env]`, these would leave a task without the limit that its author meant to give it.
 const MISTAKEN_LIMITS: [(&str, &str); 4] =
     [("cpu", "cpus"), ("gpu", "gpus"), ("memory", "mem"), ("timeout", "time_limit")];
+
+pub const ALL_KINDS: &[&str] = &["service", "batch", "cron"];
 
 /// A key that a job file may have.
 pub struct Key {
@@ -39,11 +46,12 @@ pub struct Key {
     pub kinds: &'static [&'static str],
 }
 
-pub fn check(document: &Document, known: &[Key]) -> anyhow::Result<()> {
+/// If the document is a section of a job file, `above` has the keys of the job itself.
+pub fn check(document: &Document, known: &[Key], above: &[Key]) -> anyhow::Result<()> {
     let written = document.get("kind").and_then(|entry| entry.value.as_str());
     let written = written.map(|kind| kind.trim().to_ascii_lowercase());
     let kind = written.filter(|kind| known.iter().any(|key| key.kinds.contains(&kind.as_str())));
-    let checker = Checker { document, known, kind };
+    let checker = Checker { document, known, above, kind };
     checker.check_table("", &document.root)?;
     checker.check_free_form_sections()
 }
@@ -51,6 +59,7 @@ pub fn check(document: &Document, known: &[Key]) -> anyhow::Result<()> {
 struct Checker<'a> {
     document: &'a Document<'a>,
     known: &'a [Key],
+    above: &'a [Key],
     /// `None` if the file's kind is missing or unknown.
     kind: Option<String>,
 }
@@ -97,7 +106,7 @@ impl Checker<'_> {
             return format!("did you mean {ours:?}?");
         }
         let last = unknown.rsplit('.').next().unwrap_or(unknown);
-        if self.keys_below("").contains(last) {
+        if self.keys_below("").contains(last) || self.above.iter().any(|key| key.name == last) {
             return "it belongs above the first [section]".into();
         }
         let mut in_sections = self.known.iter().filter_map(|key| key.name.split_once('.'));
@@ -116,7 +125,8 @@ impl Checker<'_> {
         for (section, article, what) in FREE_FORM {
             let Some(header) = self.document.get(section) else { continue };
             // Without a header, as in `env = { mem = 1 }` or `env.mem = 1`, the intent is clear.
-            if !file.text[..header.offset].trim_end_matches([' ', '\t', '"', '\'']).ends_with('[') {
+            let line = file.text[..header.offset].rsplit('\n').next().unwrap_or_default();
+            if !line.trim_start_matches(['\u{feff}', ' ', '\t']).starts_with('[') {
                 continue;
             }
             for entry in entries(header.value) {

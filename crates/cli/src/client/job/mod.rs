@@ -3,24 +3,31 @@
 mod file;
 mod follow;
 mod keys;
+mod latest;
 mod plan;
+mod sections;
 mod show;
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
-use allot_sdk::{JobChange, Operator, RefusalKind, TaskId, TaskQuery, api};
-use anyhow::bail;
+use allot_model::{Indices, Principal};
+use allot_sdk::{JobChange, Operator, SecretOwner, api};
 
 use self::file::JobFile;
 use self::follow::Goal;
+pub use self::latest::{Among, latest_task, step_of};
 pub use self::show::headline;
 use super::logs;
 use super::output::{self, Format};
 use crate::failure::escaped;
+use crate::options;
 
 const RUN_HELP: &str = "\
 Examples:
   allot job run web.toml --wait
+  allot job run sweep.toml --again              repeat a batch job that has ended
+  allot job run sweep.toml --indices 2,4-5
 
 The smallest job file:
   name = \"web\"
@@ -36,16 +43,16 @@ pub enum Operation {
     /// Start a job, or update it to match its file
     #[command(after_help = RUN_HELP)]
     Run {
-        /// A job file, in TOML
-        file: PathBuf,
+        #[command(flatten)]
+        submission: Submission,
         #[command(flatten)]
         wait: Wait,
     },
     /// Show what `run` would change, and whether the job fits
     #[command(after_help = "Examples:\n  allot job plan web.toml")]
     Plan {
-        /// A job file, in TOML
-        file: PathBuf,
+        #[command(flatten)]
+        submission: Submission,
         #[command(flatten)]
         format: Format,
     },
@@ -55,19 +62,30 @@ pub enum Operation {
     /// Show one job, with its instances or indices
     #[command(after_help = "Examples:\n  allot job status web")]
     Status(Reading),
+    /// Print a job's stored definition, as a job file
+    #[command(after_help = "Examples:\n  allot job show web\n  allot job show web --revision 3")]
+    Show {
+        #[command(flatten)]
+        job: Reading,
+        /// An earlier revision that is still kept [default: the present one]
+        #[arg(long, value_name = "N")]
+        revision: Option<u64>,
+    },
     /// Print the addresses of a service's healthy instances, one instance per line
     #[command(after_help = "Examples:\n  curl $(allot job endpoints web | head -1)")]
     Endpoints(Reading),
     /// Print the output of the latest task of one index
-    #[command(after_help = "Examples:\n  allot job logs web\n  allot job logs -f thumbnails 17")]
+    #[command(
+        after_help = "Examples:\n  allot job logs web\n  allot job logs -f thumbnails 17\n  allot job logs nightly --step train"
+    )]
     Logs {
         /// Keep printing until that task ends
         #[arg(short, long)]
         follow: bool,
-        /// A job's name, or a unique prefix
+        /// A job's name, a unique prefix of it, or OWNER/NAME
         name: String,
-        /// Which instance or index [default: the one that started last]
-        index: Option<u64>,
+        #[command(flatten)]
+        among: Among,
     },
     /// Change how many instances or indices a job has
     #[command(after_help = "Examples:\n  allot job scale web 5")]
@@ -77,9 +95,20 @@ pub enum Operation {
         /// The new count
         count: u64,
     },
-    /// Replace a service's instances, retry a batch job's failed indices, or run a cron job now
-    #[command(after_help = "Examples:\n  allot job restart web --wait")]
-    Restart(Changing),
+    /// Replace a service's instances, retry failed indices and steps, or run a cron job now
+    ///
+    /// A cron job with steps resumes its latest run if that has failed. `allot job run FILE --again`
+    /// starts a new run in any case.
+    #[command(
+        after_help = "Examples:\n  allot job restart web --wait\n  allot job restart nightly --run 41"
+    )]
+    Restart {
+        #[command(flatten)]
+        job: Changing,
+        /// Resume this run of a cron job
+        #[arg(long, value_name = "N")]
+        run: Option<u64>,
+    },
     /// Cancel an update in progress, or go back to the previous revision
     #[command(after_help = "Examples:\n  allot job rollback web --wait")]
     Rollback(Changing),
@@ -92,6 +121,21 @@ pub enum Operation {
 }
 
 #[derive(clap::Args)]
+pub struct Submission {
+    /// A job file, in TOML
+    file: PathBuf,
+    /// Start a new run, even if the work is done
+    #[arg(long)]
+    again: bool,
+    /// Run only these indices, such as 2,4-5
+    #[arg(long, value_name = "LIST")]
+    indices: Option<Indices>,
+    /// As an admin, update this principal's job instead of your own
+    #[arg(long, value_name = "PRINCIPAL")]
+    owner: Option<Principal>,
+}
+
+#[derive(clap::Args)]
 pub struct Wait {
     /// Show progress until the change succeeds or fails, and exit with 1 if it fails
     #[arg(short, long)]
@@ -100,7 +144,7 @@ pub struct Wait {
 
 #[derive(clap::Args)]
 pub struct Reading {
-    /// A job's name, or a unique prefix
+    /// A job's name, a unique prefix of it, or OWNER/NAME
     name: String,
     #[command(flatten)]
     format: Format,
@@ -108,7 +152,7 @@ pub struct Reading {
 
 #[derive(clap::Args)]
 pub struct Changing {
-    /// A job's exact name
+    /// A job's exact name, or OWNER/NAME
     name: String,
     #[command(flatten)]
     wait: Wait,
@@ -116,65 +160,162 @@ pub struct Changing {
 
 pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
     let (job, change) = match operation {
-        Operation::Run { file, wait } => return run(operator, JobFile::read(&file)?, wait).await,
-        Operation::Plan { file, format } => {
-            let file = JobFile::read(&file)?;
-            let plan = operator.plan_job(&request(&file)).await.map_err(|why| file.locate(why))?;
+        Operation::Run { submission, wait } => return run(operator, &submission, wait).await,
+        Operation::Plan { submission, format } => {
+            let (file, request) = submission.read()?;
+            let plan = operator.plan_job(&request).await.map_err(|why| file.locate(why))?;
+            let owner = content_owner(operator, &request).await?;
+            options::check_upload(operator, &owner, &allot_jobs::templates_of(&file.spec)).await?;
             return plan::show(&file.spec, &plan, format);
         }
         Operation::List(format) => return show::list(operator.jobs().await?, format),
         Operation::Status(Reading { name, format }) => {
             let job = operator.job(&name).await?;
             let waits = if format.json { None } else { why_waiting(operator, &job).await };
-            return show::status(job, waits, format);
+            let name = if name.contains('/') {
+                allot_jobs::qualified_name(&job)
+            } else {
+                job.name.clone()
+            };
+            return show::status(job, &name, waits, format);
+        }
+        Operation::Show { job: Reading { name, format }, revision } => {
+            return show::definition(&operator.job_definition(&name, revision).await?, format);
         }
         Operation::Endpoints(Reading { name, format }) => {
             return show::endpoints(operator.endpoints(&name).await?, format);
         }
-        Operation::Logs { follow, name, index } => {
-            return logs::print(operator, &latest_task(operator, &name, index).await?, follow)
+        Operation::Logs { follow, name, among } => {
+            return logs::print(operator, &latest_task(operator, &name, &among).await?, follow)
                 .await;
         }
         Operation::Scale { job, count } => (job, JobChange::Scale(count)),
-        Operation::Restart(job) => (job, JobChange::Restart),
+        Operation::Restart { job, run } => {
+            (job, run.map_or(JobChange::Restart, JobChange::ResumeRun))
+        }
         Operation::Rollback(job) => (job, JobChange::Rollback),
         Operation::Stop(job) => (job, JobChange::Stop),
         Operation::Remove(job) => (job, JobChange::Remove),
     };
     let view = operator.change_job(&job.name, change).await?;
     let is_stopped = matches!(view.state(), api::JobState::Stopped | api::JobState::Stopping);
-    let goal = match (change, view.runs.first()) {
-        (JobChange::Stop | JobChange::Remove, _) => Goal::Stopped,
-        (JobChange::Scale(_) | JobChange::Rollback, _) if is_stopped => Goal::Stopped,
-        // If the latest run did not begin with this restart, the new run is queued after it.
-        (JobChange::Restart, Some(run)) if view.kind() == api::JobKind::Cron => {
-            Goal::Run(run.number + u64::from(run.started_unix_micros != view.changed_unix_micros))
-        }
+    let goal = match change {
+        JobChange::Stop | JobChange::Remove => Goal::Stopped,
+        JobChange::Scale(_) | JobChange::Rollback if is_stopped => Goal::Stopped,
+        JobChange::ResumeRun(number) => Goal::Run(number),
+        JobChange::Restart if view.kind() == api::JobKind::Cron => requested_run(&view),
         _ => Goal::Revision(view.revision),
     };
     if job.wait.wait {
-        follow::until_settled(operator, &view.name, goal).await
+        follow::until_settled(operator, &job.name, &view.owner, goal).await
     } else {
         output::line(escaped(&headline(&view)))
     }
 }
 
-fn request(file: &JobFile) -> api::RunJobRequest {
-    api::RunJobRequest {
-        spec: Some(file.spec.clone()),
-        default_role: crate::run::login_role().to_string(),
+/// The run that was just asked of a cron job. It is queued behind the latest, or is the latest.
+fn requested_run(job: &api::JobView) -> Goal {
+    Goal::Run(job.runs.first().map_or(0, |it| it.number) + u64::from(job.run_is_queued))
+}
+
+pub fn index_ranges(indices: Option<&Indices>) -> Vec<api::IndexRange> {
+    let ranges = indices.into_iter().flat_map(Indices::ranges);
+    ranges.map(|it| api::IndexRange { first: it.start, last: it.end - 1 }).collect()
+}
+
+impl Submission {
+    fn read(&self) -> anyhow::Result<(JobFile, api::RunJobRequest)> {
+        let file = JobFile::read(&self.file)?;
+        let mut spec = file.spec.clone();
+        if self.indices.is_some() {
+            spec.indices = index_ranges(self.indices.as_ref());
+            allot_jobs::check(&spec)?;
+        }
+        let request = api::RunJobRequest {
+            spec: Some(spec),
+            default_role: crate::run::login_role().to_string(),
+            again: self.again,
+            owner: self.owner.as_ref().map(ToString::to_string).unwrap_or_default(),
+        };
+        Ok((file, request))
     }
 }
 
-async fn run(operator: &Operator, file: JobFile, Wait { wait }: Wait) -> anyhow::Result<()> {
-    let name = &file.spec.name;
-    let plan = operator.run_job(&request(&file)).await.map_err(|why| file.locate(why))?;
-    plan::show(&file.spec, &plan, Format { json: false })?;
-    if wait {
-        return follow::until_settled(operator, name, Goal::Revision(plan.revision)).await;
+/// A job's files belong to its owner. An admin may be updating a job that has none.
+async fn content_owner(
+    operator: &Operator,
+    request: &api::RunJobRequest,
+) -> anyhow::Result<SecretOwner> {
+    let Some(spec) = &request.spec else { return Ok(SecretOwner::Own) };
+    if !request.owner.is_empty() {
+        return Ok(SecretOwner::Principal(request.owner.parse()?));
     }
-    output::line(escaped(&headline(&operator.job(name).await?)))?;
-    output::line(format_args!("See `allot job status {name}`, or run this again with --wait."))
+    let has_content = allot_jobs::templates_of(spec).iter().any(|it| it.needs().content);
+    let is_ownerless = has_content
+        && operator.identity().await?.is_some_and(|it| it.may_manage(None))
+        && operator
+            .job_named(&spec.name)
+            .await
+            .is_ok_and(|it| it.is_some_and(|job| job.owner.is_empty()));
+    Ok(if is_ownerless { SecretOwner::Nobody } else { SecretOwner::Own })
+}
+
+/// Sends the job's files, and then the job.
+pub async fn submit(
+    operator: &Operator,
+    request: &api::RunJobRequest,
+    quiet: bool,
+) -> anyhow::Result<api::JobPlan> {
+    let templates = request.spec.as_ref().map(allot_jobs::templates_of).unwrap_or_default();
+    options::upload(operator, &content_owner(operator, request).await?, &templates, quiet).await?;
+    Ok(operator.run_job(request).await?)
+}
+
+/// A job that was just submitted, once it is known whether its tasks can start. That takes the
+/// master a moment.
+pub async fn first_view(operator: &Operator, name: &str) -> anyhow::Result<api::JobView> {
+    let deadline = Instant::now() + Duration::from_millis(500);
+    loop {
+        let job = operator.job(name).await?;
+        let is_active = matches!(job.state(), api::JobState::Running | api::JobState::Starting);
+        let is_known = job.running != 0 || !job.waiting_because.is_empty() || !is_active;
+        if is_known || Instant::now() >= deadline {
+            return Ok(job);
+        }
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+}
+
+async fn run(
+    operator: &Operator,
+    submission: &Submission,
+    Wait { wait }: Wait,
+) -> anyhow::Result<()> {
+    let (file, request) = submission.read()?;
+    let plan = submit(operator, &request, false).await.map_err(|why| match why.downcast() {
+        Ok(refusal) => file.locate(refusal),
+        Err(other) => other,
+    })?;
+    plan::show(&file.spec, &plan, Format::default())?;
+    let name = match &submission.owner {
+        Some(owner) => format!("{owner}/{}", file.spec.name),
+        None => file.spec.name.clone(),
+    };
+    let job = if wait { operator.job(&name).await? } else { first_view(operator, &name).await? };
+    if wait {
+        let is_run = request.again && job.kind() == api::JobKind::Cron;
+        let goal = if is_run { requested_run(&job) } else { Goal::Revision(plan.revision) };
+        follow::until_settled(operator, &name, &job.owner, goal).await?;
+    } else {
+        output::line(escaped(&headline(&job)))?;
+    }
+    if job.state() == api::JobState::Succeeded && plan.starts == 0 {
+        output::line("Its work was done before. To repeat it, run this with --again.")
+    } else if wait {
+        Ok(())
+    } else {
+        output::line(format_args!("See `allot job status {name}`, or run this again with --wait."))
+    }
 }
 
 /// The part of its framework's explanation that is about the job.
@@ -183,8 +324,12 @@ pub async fn explanation(
     job: &api::JobView,
 ) -> Result<api::ExplainResponse, allot_sdk::Error> {
     let mut found = operator.explain(&job.framework).await?;
-    let prefix = format!("submit.{}.", job.name);
-    found.demands.retain(|it| it.demand.as_ref().is_some_and(|it| it.key.starts_with(&prefix)));
+    found.demands.retain(|it| it.job == job.name);
+    if found.demands.is_empty() && found.omitted != 0 {
+        // The answer for all frameworks says less about each demand, but leaves out fewer.
+        found.demands = operator.explain("").await?.demands;
+        found.demands.retain(|it| it.job == job.name && it.framework_name == job.framework);
+    }
     Ok(found)
 }
 
@@ -198,44 +343,7 @@ pub(super) async fn why_waiting(operator: &Operator, job: &api::JobView) -> Opti
     if let Some(progress) = pulls(operator, job).await {
         return Some(progress);
     }
-    explanation(operator, job).await.ok()?.demands.into_iter().next().map(|it| it.summary)
-}
-
-/// The task of a job, or of one of its indices, that was launched last. The job may be gone.
-pub async fn latest_task(
-    operator: &Operator,
-    name: &str,
-    index: Option<u64>,
-) -> anyhow::Result<TaskId> {
-    let job = match operator.job(name).await {
-        Err(error) if error.refusal_kind() == Some(RefusalKind::NotFound) => Err(error),
-        found => Ok(found?),
-    };
-    let name = job.as_ref().map_or(name, |it| &it.name);
-    let prefix = index.map_or(format!("{name}."), |index| format!("{name}.{index}."));
-    let mut tasks = match &job {
-        Ok(job) => operator.tasks(TaskQuery::default().framework(&job.framework)).await?,
-        Err(_) => Vec::new(),
-    };
-    tasks.retain(|it| it.id.starts_with(&prefix));
-    let principal = job.as_ref().map(|it| it.owner.clone()).unwrap_or_default();
-    let filter = api::HistoryFilter { job: name.into(), principal, index, ..Default::default() };
-    let mut history = operator.history(filter).latest_first().page_size(100);
-    while tasks.is_empty() {
-        match history.next().await {
-            Ok(Some(page)) => tasks = page,
-            // The cluster has no archive.
-            Err(error) if error.refusal_kind() == Some(RefusalKind::Conflict) => break,
-            Err(error) => return Err(error.into()),
-            Ok(None) => break,
-        }
-    }
-    let Some(task) = tasks.into_iter().max_by_key(|it| it.launched_unix_micros) else {
-        let which = index.map(|index| format!(" with the index {index}")).unwrap_or_default();
-        bail!("no task of {}{which} has started, or the archive no longer has one", job?.name);
-    };
-    if index.is_none() && job.is_ok_and(|it| it.count > 1) {
-        tracing::warn!("this is the output of {} alone; give an index for another", task.name);
-    }
-    Ok(task.id.parse()?)
+    // An unschedulable job's summary has the reason.
+    let is_news = job.state() != api::JobState::Unschedulable;
+    allot_json::non_empty(job.waiting_because.clone()).filter(|_| is_news)
 }

@@ -1,18 +1,20 @@
 //! Jobs and endpoints, as tables and as JSON.
 
-use allot_json::job::{Endpoint, Instance, Job, Ranges, RevisionIndices, Run, state_word};
+use allot_json::job::{Endpoint, Instance, Job, Ranges, RevisionIndices, Run, Step, state_word};
 use allot_json::non_empty;
 use allot_model::display::{brief, counted, range};
 use allot_sdk::api;
 
 use crate::client::output::{self, Column, Format};
 
-/// The most instances in the table, and the most index ranges in one line.
+/// The most instances in the table, and the most index ranges in one line. Failed indices are
+/// always listed in full, so that they can be passed to `--indices`.
 const ROWS: usize = 50;
 const RANGES: usize = 20;
 
 const JOB_COLUMNS: &[Column<Job>] = &[
     ("NAME", |it| it.name.clone()),
+    ("OWNER", |it| it.owner.clone().unwrap_or_default()),
     ("KIND", |it| it.kind.clone()),
     ("STATE", |it| it.state.clone()),
     ("ROLE", |it| it.role.clone()),
@@ -29,8 +31,18 @@ const RUN_COLUMNS: &[Column<Run>] = &[
     ("RAN UNDER", revisions_text),
 ];
 
+const STEP_COLUMNS: &[Column<Step>] = &[
+    ("STEP", |it| it.name.clone()),
+    ("STATE", |it| it.run.state.clone()),
+    ("AFTER", |it| joined(&it.after)),
+    ("SUCCEEDED", |it| format!("{} of {}", it.run.succeeded_count, it.run.count)),
+    ("FAILED", |it| it.run.failed_count.to_string()),
+];
+
 const INSTANCE_COLUMNS: &[Column<Instance>] = &[
-    ("INDEX", |it| it.index.to_string()),
+    ("INDEX", |it| {
+        it.step.as_ref().map_or(it.index.to_string(), |step| format!("{step}.{}", it.index))
+    }),
     ("STATE", |it| {
         let marks = [it.outdated.then_some("outdated"), it.moving.then_some("moving")];
         joined([&*it.state].into_iter().chain(marks.into_iter().flatten()))
@@ -57,11 +69,40 @@ pub fn list(views: Vec<api::JobView>, format: Format) -> anyhow::Result<()> {
     output::listing(format, &jobs, JOB_COLUMNS)
 }
 
+fn all_ranges(ranges: &[[u64; 2]]) -> String {
+    joined(ranges.iter().map(|&[first, last]| range(first, last)))
+}
+
 fn ranges_text(ranges: &Ranges) -> Option<String> {
-    let text = |&[first, last]: &[u64; 2]| range(first, last);
-    let more =
-        (ranges.len() > RANGES).then(|| format!(" and {} more ranges", ranges.len() - RANGES));
-    non_empty(joined(ranges.iter().take(RANGES).map(text)) + &more.unwrap_or_default())
+    let (shown, rest) = ranges.split_at(ranges.len().min(RANGES));
+    let more = (!rest.is_empty()).then(|| format!(" and {} more ranges; see --json", rest.len()));
+    non_empty(all_ranges(shown) + &more.unwrap_or_default())
+}
+
+/// The failed indices of a run, or of each of its steps.
+fn failed_text(run: &Run) -> Option<String> {
+    let steps = run.steps.iter().filter(|it| !it.run.failed.is_empty());
+    let steps = steps.map(|it| format!("{}: {}", it.name, all_ranges(&it.run.failed)));
+    non_empty(all_ranges(&run.failed) + &Vec::from_iter(steps).join("; "))
+}
+
+fn notifications_text(job: &Job) -> Option<String> {
+    let pending = counted(job.pending_notifications, "notification");
+    match (job.pending_notifications, &job.notification_error) {
+        (0, None) => None,
+        (0, Some(error)) => Some(format!("the last one was given up: {error}")),
+        (_, None) => Some(format!("{pending} on the way")),
+        (_, Some(error)) => Some(format!("{pending} on the way; the last attempt: {error}")),
+    }
+}
+
+pub fn definition(definition: &api::JobDefinition, format: Format) -> anyhow::Result<()> {
+    if format.json {
+        return output::json(&serde_json::from_str::<serde_json::Value>(&definition.json)?);
+    }
+    output::line(format_args!("# Revision {}", definition.revision))?;
+    // TOML's own escapes cover the other control characters.
+    output::escaped_lines(definition.toml.lines().map(String::from))
 }
 
 /// Such as `revision 1: 0-3; revision 2: 4-9`.
@@ -73,8 +114,15 @@ fn revisions_text(run: &Run) -> String {
     run.revisions.iter().map(text).collect::<Vec<_>>().join("; ")
 }
 
-/// `waits` says why the job's tasks are not starting, if they are not.
-pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyhow::Result<()> {
+/// `name` is how the user must write the job's name. `waits` says why its tasks are not starting,
+/// if they are not.
+pub fn status(
+    view: api::JobView,
+    name: &str,
+    waits: Option<String>,
+    format: Format,
+) -> anyhow::Result<()> {
+    let commands = allot_jobs::next_commands(&view, name);
     let job = Job::from(view);
     if format.json {
         return output::json(&job);
@@ -83,12 +131,13 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
         .next_run_at
         .map(|at| format!("{} (in {})", at.to_the_second(), brief(at.ahead().unwrap_or_default())));
     let indices = |of: fn(&Run) -> &Ranges| job.runs.first().and_then(|run| ranges_text(of(run)));
+    let steps = job.runs.first().map_or(&[][..], |it| &it.steps);
     let facts = [
         ("Job", Some(format!("{}, a {} job at revision {}", job.name, job.kind, job.revision))),
         ("State", Some(format!("{}: {}", job.state, job.summary))),
         ("Role", Some(job.role.clone())),
         ("Owner", job.owner.clone()),
-        ("Each task", Some(job.resources.brief())),
+        ("Each task", steps.is_empty().then(|| job.resources.brief())),
         ("After", non_empty(joined(&job.after))),
         ("Schedule", job.schedule.clone()),
         ("Next run", next_run),
@@ -100,14 +149,20 @@ pub fn status(view: api::JobView, waits: Option<String>, format: Format) -> anyh
                 .map(|it| format!("revision {}, because {}", it.revision, it.reason)),
         ),
         ("Last failure", job.last_failure.clone()),
+        ("Notifications", notifications_text(&job)),
         ("Waiting", waits),
         ("Succeeded", indices(|it| &it.succeeded)),
-        ("Failed", indices(|it| &it.failed)),
+        ("Failed", job.runs.first().and_then(failed_text)),
         ("Running", indices(|it| &it.running)),
         ("Pending", indices(|it| &it.pending)),
         ("Ran under", job.runs.first().and_then(|run| non_empty(revisions_text(run)))),
     ];
-    output::table(facts.into_iter().filter_map(|(label, text)| Some([label.into(), text?])))?;
+    let facts = facts.into_iter().filter_map(|(label, text)| Some((label, text?)));
+    output::table(facts.chain(commands).map(|(label, text)| [label.into(), text]))?;
+    if !steps.is_empty() {
+        output::line("")?;
+        output::listing(format, steps, STEP_COLUMNS)?;
+    }
     if job.runs.len() > usize::from(job.schedule.is_none()) {
         output::line("")?;
         output::listing(format, &job.runs, RUN_COLUMNS)?;

@@ -39,8 +39,8 @@ impl Tasks {
         self.console.note(&format!(
             "attached to {}: {} of {} tasks are done, and {} are taken over",
             framework.name(),
-            self.progress.batch.ended.count(),
-            self.spec.count,
+            self.progress.batch.finished(),
+            self.spec.size(),
             self.live.len()
         ));
         self.show_unshown(history);
@@ -80,7 +80,7 @@ impl Tasks {
             end_sender.send_replace(Some(TaskEnd { bytes, is_readable, message, is_last }));
             self.unread_ends.push_back(Some(end_sender));
         }
-        let missing = self.progress.batch.ended.count().saturating_sub(complete.count() + found);
+        let missing = self.progress.batch.finished().saturating_sub(complete.count() + found);
         if missing > 0 {
             self.progress.shown.mark_incomplete();
             self.console.warn(&format!("the output of {missing} ended tasks is no longer kept"));

@@ -95,7 +95,11 @@ fn a_job_has_no_more_rights_than_its_submitter() {
     let mut run = |grant: &Grant, change: fn(&mut api::JobSpec)| {
         let mut spec = array("b", 1, 0, None);
         change(&mut spec);
-        let request = api::RunJobRequest { spec: Some(spec), default_role: "elsewhere".into() };
+        let request = api::RunJobRequest {
+            spec: Some(spec),
+            default_role: "elsewhere".into(),
+            ..Default::default()
+        };
         scheduler.run(Time::default(), Some(grant), request).map(drop).map_err(|it| it.message)
     };
     assert!(run(&alice, |it| it.role = "prod".into()).unwrap_err().starts_with("role: "));

@@ -92,7 +92,7 @@ fn a_successor_reads_every_end_whichever_write_was_the_last() {
                 let facts = |scheduler: &Scheduler| {
                     let state = &scheduler.jobs["b"].state;
                     let mut run = state.runs[0].clone();
-                    run.revisions.retain(|_, it| !it.ended.is_empty());
+                    run.steps[0].revisions.retain(|_, it| !it.ended.is_empty());
                     (run, state.last_failure.clone())
                 };
                 assert!(

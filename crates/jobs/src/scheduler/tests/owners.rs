@@ -42,15 +42,25 @@ fn a_job_waits_for_another_owners_and_a_cycle_through_both_is_refused() {
 }
 
 #[test]
-fn a_name_has_one_owner_until_its_job_is_gone() {
-    let [mut alice, mut bob] = machines(["alice", "bob"]);
+fn each_owner_has_its_own_names_and_the_first_job_keeps_the_plain_one() {
+    let [mut alice, mut bob, carol] = machines(["alice", "bob", "carol"]);
+    run(&mut bob, "b", &[]).unwrap();
+    ["c", "b", "a"].into_iter().for_each(|name| run(&mut alice, name, &[]).unwrap());
+    let directory = carol.directory.clone();
+    let page = |token| Vec::from_iter(directory.page(token, 2).iter().map(|it| it.0.to_string()));
+    assert_eq!([page(""), page("alice/b")], [["alice/a", "alice/b"], ["bob/b", "alice/c"]]);
+
+    let meant = |by: &Owner, text| directory.referred_to(by, text).map(|it| it.to_string());
+    assert_eq!(meant(&alice.owner, "b").unwrap(), "alice/b");
+    assert_eq!(meant(&carol.owner, "b").unwrap(), "bob/b");
+    assert!(directory.named(&carol.owner, "b").is_err());
+
+    // Alice's job does not inherit the clients of Bob's.
+    bob.load(Time::default(), "m".into(), &BTreeMap::new());
     run(&mut alice, "b", &[]).unwrap();
-    assert!(run(&mut bob, "b", &[]).is_err() && bob.is_empty());
-    alice.load(Time::default(), "m".into(), &BTreeMap::new());
-    ["c", "b", "a"].into_iter().for_each(|name| run(&mut bob, name, &[]).unwrap());
-    let names = |token| Vec::from_iter(bob.directory.page(token, 2).into_iter().map(|it| it.0));
-    assert_eq!((names(""), names("b")), (vec!["a".into(), "b".into()], vec!["c".into()]));
-    assert_eq!(bob.directory.owners(), [bob.owner.clone()]);
+    assert_eq!(meant(&carol.owner, "b"), None);
+    assert_eq!(meant(&carol.owner, "alice/b").unwrap(), "alice/b");
+    assert_eq!(directory.owners(), [alice.owner.clone()]);
 }
 
 #[test]

@@ -61,7 +61,7 @@ fn check(notes: &Notes, now: Time) {
         (array.count, &array.runs[0].succeeded, &array.runs[0].failed),
         (4, &range(0), &range(1))
     );
-    assert_eq!(scheduler.jobs["array"].state.runs[0].batch.attempts(2).failures, 1);
+    assert_eq!(scheduler.jobs["array"].state.runs[0].steps[0].batch.attempts(2).failures, 1);
     assert_eq!((back.state(), back.revision, back.rolled_back_revision), (JobState::Stopped, 1, 2));
     assert_eq!((&*cron.schedule, cron.skipped_runs), ("@hourly in UTC", 1));
     assert_eq!(cron.next_run_unix_micros, Some(1_798_776_000_000_000));
@@ -73,7 +73,7 @@ fn check(notes: &Notes, now: Time) {
         (web.state(), web.revision, web.update.unwrap().from_revision),
         (JobState::Updating, 2, 1)
     );
-    assert_eq!(scheduler.jobs["web"].spec().task.command.argv, ["v2"]);
+    assert_eq!(scheduler.jobs["web"].spec().steps[0].task.command.argv, ["v2"]);
 
     // A field that is no longer understood would be missing once its note is written again.
     let mut again = Notes::new();
