@@ -71,10 +71,11 @@ def remove_join_token(machines: dict[str, Machine]) -> None:
 
 def check_refusals(desk: Machine) -> None:
     desk.run("allot init other --masters m1")
+    desk.run("umask 077; allot token create viewer --kind read-only >viewer.token")
     for flags, message in [
         ("--config /dev/null --master m1", "needs a token"),
         ("--config other/admin.toml", "wrong CA"),
-        ("--token-file first-job.token --master 10.0.0.2", "another host name"),
+        ("--token-file viewer.token --master 10.0.0.2", "another host name"),
     ]:
         refused = desk.attempt(f"allot {flags} status")
         assert refused.returncode == 1 and message in refused.stderr, refused

@@ -65,10 +65,11 @@ mod sandbox;
 pub mod tasks;
 
 pub use daemon::agent::Agent;
-pub use daemon::config::{Config, ContainmentMode, IsolationMode};
+pub use daemon::config::{Config, ConfigFile, ContainmentMode, IsolationMode};
 pub use daemon::gateway;
 pub use error::Error;
 pub use host::overrides::ResourceOverrides;
+pub use host::users::look_up::check_task_users;
 pub use image::{ImageSettings, Mirrors};
 pub use runtime::supervisor::supervisor_main_if_requested;
 pub use sandbox::sandboxes::TEMP_DIR;

@@ -3,8 +3,8 @@
 //! This library exists so that the three binaries can share code. Programs use `allot-sdk`.
 
 pub mod client;
-pub mod daemon;
 mod config_file;
+pub mod daemon;
 mod embedded;
 mod extensions;
 mod failure;

@@ -1,20 +1,23 @@
 //! Which cluster an `allot` command connects to, and with what credentials. A flag overrides an
 //! environment variable, which overrides the configuration file.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use allot_proto::{Credentials, LocalUsers, Masters, Token, check_private};
+use allot_model::Invalid;
+use allot_proto::{Credentials, LocalUsers, Masters, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE};
 use allot_sdk::{Framework, FrameworkBuilder, Operator};
-use anyhow::Context;
-use clap::Arg;
 
-use crate::daemon::file;
+use crate::config_file::{ConfigFile, path_in, usual_path};
+
+const MASTER_VARIABLE: &str = "ALLOT_MASTER";
+const CA_FILE_VARIABLE: &str = "ALLOT_CA_FILE";
+const CONFIG_VARIABLE: &str = "ALLOT_CLI_CONFIG";
 
 #[derive(clap::Args)]
 pub struct TargetFlags {
     /// Where to find the masters; one member of a group is enough [default: those in the
     /// configuration file, or 127.0.0.1:5050]
-    #[arg(long, global = true, env = "ALLOT_MASTER", value_name = "ADDR,...", display_order = 100)]
+    #[arg(long, global = true, env = MASTER_VARIABLE, value_name = "ADDR,...", display_order = 100)]
     master: Option<Masters>,
     /// A file with your token [variable: ALLOT_TOKEN_FILE] [default: the token in ALLOT_TOKEN, or
     /// in the configuration file]
@@ -41,53 +44,36 @@ pub struct Target {
     pub credentials: Credentials,
 }
 
-#[derive(Default)]
-struct Saved {
-    masters: Masters,
-    token: Option<Token>,
-    ca_file: Option<PathBuf>,
-    master_users: LocalUsers,
-}
-
-/// An empty variable counts as unset.
-fn path_in(variable: &str) -> Option<PathBuf> {
-    std::env::var_os(variable).filter(|it| !it.is_empty()).map(PathBuf::from)
-}
-
-fn usual_file() -> Option<PathBuf> {
-    let base = path_in("XDG_CONFIG_HOME").filter(|it| it.is_absolute());
-    let base = base.or_else(|| Some(path_in("HOME")?.join(".config")))?;
-    Some(base.join("allot/config.toml")).filter(|it| it.exists())
-}
-
-impl Saved {
-    fn read(path: &Path) -> anyhow::Result<Self> {
-        let keys = [
-            ("master", "ADDR,..."),
-            ("token", "TOKEN"),
-            ("ca-file", "FILE"),
-            ("master-user", "USER,..."),
-        ]
-        .map(|(key, shape)| Arg::new(key).long(key).value_name(shape));
-        let mut saved = Self::default();
-        for file::Entry { flag, text, origin } in file::read(path, &keys.each_ref())? {
-            match flag.get_id().as_str() {
-                "master" => saved.masters = text.parse().context(origin)?,
-                "master-user" => saved.master_users = text.parse().context(origin)?,
-                "token" => {
-                    check_private(path)?;
-                    saved.token = Some(text.parse().context(origin)?);
-                }
-                _ => saved.ca_file = Some(path.with_file_name("").join(text)),
-            }
-        }
-        Ok(saved)
-    }
-}
-
 impl TargetFlags {
     fn file(&self) -> Option<PathBuf> {
-        self.config.clone().or_else(|| path_in("ALLOT_CLI_CONFIG")).or_else(usual_file)
+        let usual = || usual_path().filter(|it| it.exists());
+        self.config.clone().or_else(|| path_in(CONFIG_VARIABLE)).or_else(usual)
+    }
+
+    /// The first flag on the command line that chooses a cluster or credentials.
+    pub fn first_given(&self) -> Option<&'static str> {
+        let inherited = std::env::var(MASTER_VARIABLE).ok().and_then(|it| it.parse().ok());
+        let flags = [
+            ("--master", self.master.is_some() && self.master != inherited),
+            ("--token-file", self.token_file.is_some()),
+            ("--ca-file", self.ca_file.is_some()),
+            ("--config", self.config.is_some()),
+        ];
+        flags.into_iter().find(|(_, is_given)| *is_given).map(|(flag, _)| flag)
+    }
+
+    /// The variables that would make commands use something else than `config` at the usual path.
+    pub fn variables_overriding(&self, config: &ConfigFile) -> Vec<&'static str> {
+        let is_overriding = |&name: &&str| match (name, path_in(name)) {
+            (_, None) => false,
+            (CONFIG_VARIABLE, path) => path != usual_path(),
+            (MASTER_VARIABLE, _) => self.master.as_ref().is_some_and(|it| !config.lists(it)),
+            _ => true,
+        };
+        [CONFIG_VARIABLE, MASTER_VARIABLE, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, CA_FILE_VARIABLE]
+            .into_iter()
+            .filter(is_overriding)
+            .collect()
     }
 
     /// Inside a task, the task's own cluster and token. As [`Self::resolve`] if the user has given a
@@ -110,23 +96,24 @@ impl TargetFlags {
 
     pub fn resolve(&self) -> anyhow::Result<Target> {
         let file = self.file();
-        let mut saved = file.as_deref().map(Saved::read).transpose()?.unwrap_or_default();
+        let mut saved = file.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
         let masters = self.master.clone().unwrap_or_else(|| saved.masters.clone());
-        let is_saved = |address: &String| {
-            saved.masters.addresses().iter().any(|it| it.eq_ignore_ascii_case(address))
-        };
-        if !masters.addresses().iter().all(is_saved) {
-            saved = Saved::default();
+        if !saved.lists(&masters) {
+            saved = ConfigFile::default();
         }
-        let mut credentials = Credentials::from_files_or_env(
-            self.token_file.clone().or_else(|| path_in(allot_proto::TOKEN_FILE_VARIABLE)),
-            self.ca_file.clone().or_else(|| path_in("ALLOT_CA_FILE")).or(saved.ca_file),
-        )?;
-        if let Some(token) = saved.token.filter(|_| !credentials.has_token()) {
-            credentials = credentials.with_token(token);
+        let mut credentials = saved.credentials()?;
+        if let Some(path) = self.token_file.clone().or_else(|| path_in(TOKEN_FILE_VARIABLE)) {
+            credentials = credentials.with_token_file(path);
+        } else if let Some(text) = path_in(TOKEN_VARIABLE) {
+            let invalid = |why| Invalid::new(format!("{TOKEN_VARIABLE}: {why}"));
+            credentials = credentials.with_token(text.to_string_lossy().parse().map_err(invalid)?);
         }
-        let users = self.master_user.clone().filter(|it| !it.is_empty());
-        let credentials = credentials.with_master_users(users.unwrap_or(saved.master_users));
+        if let Some(path) = self.ca_file.clone().or_else(|| path_in(CA_FILE_VARIABLE)) {
+            credentials = credentials.with_ca_file(path);
+        }
+        if let Some(users) = self.master_user.clone().filter(|it| !it.is_empty()) {
+            credentials = credentials.with_master_users(users);
+        }
         Ok(Target { masters: masters.to_string(), credentials: credentials.loaded()? })
     }
 }

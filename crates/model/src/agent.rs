@@ -88,6 +88,7 @@ pub enum Report {
     Register(Box<Register>),
     Update(TaskStatus),
     Condition(Condition),
+    TaskUsers(TaskUsers),
     Images(crate::ImageReport),
     Message(ExecutorMessage),
     Volume(crate::VolumeReport),
@@ -104,6 +105,13 @@ pub struct Register {
     pub tasks: Vec<HeldTask>,
     pub volumes: Vec<crate::HeldVolume>,
     pub condition: Condition,
+}
+
+/// Replaces [`AgentInfo::task_users`] and [`Containment::default_user`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TaskUsers {
+    pub names: BTreeSet<String>,
+    pub default: String,
 }
 
 /// The agent's health. It is never stored.

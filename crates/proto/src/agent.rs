@@ -1,9 +1,11 @@
 //! Conversions for `agent.proto`. Relayed requests and responses have no form in the model, so a
 //! receiver matches those on the message before it converts.
 
+use std::collections::BTreeSet;
+
 use allot_model::agent::{
     AgentInfo, Assignment, Condition, Containment, HeldTask, Isolation, Order, Origin, Register,
-    Report,
+    Report, TaskUsers,
 };
 use allot_model::{
     Epoch, Invalid, Reservations, Resources, Time, check_overhead, check_reservations, limits,
@@ -114,6 +116,27 @@ fn check_text(what: &'static str, text: &str, most_bytes: usize) -> Result<(), I
     Ok(())
 }
 
+fn read_task_users(names: Vec<String>) -> Result<BTreeSet<String>, Invalid> {
+    Invalid::unless_within("task users", names.len(), limits::AGENT_USERS)?;
+    names.iter().try_for_each(|name| check_text("task user", name, limits::NAME_BYTES))?;
+    Ok(names.into_iter().collect())
+}
+
+impl From<TaskUsers> for v1::TaskUsers {
+    fn from(TaskUsers { names, default }: TaskUsers) -> Self {
+        Self { names: names.into_iter().collect(), default_user: default }
+    }
+}
+
+impl TryFrom<v1::TaskUsers> for TaskUsers {
+    type Error = Invalid;
+
+    fn try_from(v1::TaskUsers { names, default_user }: v1::TaskUsers) -> Result<Self, Invalid> {
+        check_text("task user", &default_user, limits::NAME_BYTES)?;
+        Ok(Self { names: read_task_users(names)?, default: default_user })
+    }
+}
+
 impl From<AgentInfo> for v1::AgentInfo {
     fn from(info: AgentInfo) -> Self {
         Self {
@@ -155,12 +178,8 @@ impl TryFrom<v1::AgentInfo> for AgentInfo {
         check_overhead(&overhead, resources.amounts())?;
         let version = message.version;
         check_text("version", &version, limits::NAME_BYTES)?;
-        Invalid::unless_within("task users", message.task_users.len(), limits::AGENT_USERS)?;
-        for user in &message.task_users {
-            check_text("task user", user, limits::NAME_BYTES)?;
-        }
         Ok(Self {
-            task_users: message.task_users.into_iter().collect(),
+            task_users: read_task_users(message.task_users)?,
             containment: message.containment.unwrap_or_default().try_into()?,
             id: message.id.parse()?,
             hostname: message.hostname.parse()?,
@@ -273,6 +292,7 @@ impl From<Report> for v1::AgentReport {
             Report::Register(register) => WireReport::Register((*register).into()),
             Report::Update(status) => WireReport::Update(status.into()),
             Report::Condition(condition) => WireReport::Condition(condition.into()),
+            Report::TaskUsers(users) => WireReport::TaskUsers(users.into()),
             Report::Message(message) => WireReport::Message(message.into()),
             Report::Images(images) => WireReport::Images(images.into()),
             Report::Volume(report) => WireReport::Volume(report.into()),
@@ -290,6 +310,7 @@ impl TryFrom<v1::AgentReport> for Report {
             WireReport::Register(register) => Ok(Self::Register(Box::new(register.try_into()?))),
             WireReport::Update(status) => Ok(Self::Update(status.try_into()?)),
             WireReport::Condition(condition) => Ok(Self::Condition(condition.try_into()?)),
+            WireReport::TaskUsers(users) => Ok(Self::TaskUsers(users.try_into()?)),
             WireReport::Message(message) => Ok(Self::Message(message.try_into()?)),
             WireReport::Images(images) => Ok(Self::Images(images.try_into()?)),
             WireReport::Volume(report) => Ok(Self::Volume(report.try_into()?)),

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use allot_model::Invalid;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::pki_types::CertificateDer;
 
 use crate::plain::MasterUsers;
@@ -168,6 +169,18 @@ impl Credentials {
             [only] => Some(only),
             _ => own.filter(|own| pins.is_empty() || pins.contains(own)),
         }))
+    }
+
+    /// The CAs that are trusted in place of the token's pin, if there are any.
+    #[doc(hidden)]
+    pub fn authorities_in_pem(&self) -> Result<Option<String>, Invalid> {
+        let pem = |der: &CertificateDer| {
+            // A line of PEM holds 48 bytes.
+            let lines =
+                String::from_iter(der.chunks(48).map(|it| BASE64_STANDARD.encode(it) + "\n"));
+            format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+        };
+        Ok(self.authorities()?.map(|all| all.iter().map(pem).collect()))
     }
 
     fn token(&self) -> Result<Option<Token>, Invalid> {

@@ -273,6 +273,10 @@ fn reports_and_orders_survive() {
     }
     survives::<v1::AgentReport, _>(Report::Update(status()));
     survives::<v1::AgentReport, _>(Report::Heartbeat);
+    survives::<v1::AgentReport, _>(Report::TaskUsers(allot_model::agent::TaskUsers {
+        names: ["ann".into(), "nobody".into()].into(),
+        default: "nobody".into(),
+    }));
     survives::<v1::AgentReport, _>(Report::Volume(VolumeReport::Measured(read("v1-2"), 0)));
     survives::<v1::AgentReport, _>(Report::Volume(VolumeReport::Deleted(read("v1-2"))));
     survives::<v1::AgentReport, _>(Report::Message(message()));

@@ -22,11 +22,11 @@ use crate::daemon::launch::Launcher;
 use crate::daemon::link;
 use crate::daemon::state::State;
 use crate::daemon::volumes::Volumes;
-use crate::daemon::{containment, dir_location, isolation};
+use crate::daemon::{containment, dir_location, isolation, task_users};
 use crate::formats::{Hello, Layout};
+use crate::host;
 use crate::host::condition::Conditions;
 use crate::host::detect::{self, CgroupCeiling, Hardware};
-use crate::host::{self, users::Users};
 use crate::image::Cache;
 use crate::runtime::cgroups::Mounts;
 use crate::sandbox::cleanup::disk::Disk;
@@ -124,24 +124,18 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
         Err(_) if config.embedded => "localhost".parse()?,
         hostname => hostname?,
     };
-    let changes_user = nix::unistd::geteuid().is_root() && !config.embedded;
-    let users = if changes_user {
-        Users::look_up(&config.task_users)?
-    } else {
-        Users::own(config.embedded)
-    };
-    if !changes_user && config.task_users != Config::new("").task_users {
-        warn!("--task-users is ignored: only an agent run by root can change the user");
-    }
+    let look_up = task_users::look_up(&config)?;
 
     free_space_for_state(&DataDir::at(config.data_dir.clone()));
     let mut state = State::open(&config.data_dir)?;
-    let dir = DataDir::prepare(&config.data_dir, changes_user)?;
+    let dir = DataDir::prepare(&config.data_dir, look_up.is_some())?;
     dir_location::check(&mut state, &dir)?;
     let State { store, identity, tasks, user_principals, .. } = state;
     let store = Arc::new(store);
     let credential = Credential::load(config.credentials.clone(), &identity, &hostname, &store)?;
-    warn_of_obstacles(&dir, &users);
+    let conditions = Conditions::default();
+    let current_users = task_users::follow(look_up, &config, &dir, &conditions)?;
+    let users = current_users.borrow().clone();
     let ceiling = CgroupCeiling::read(&Mounts::read(), config.cgroup_root.as_deref());
     let resources =
         Hardware::detect(dir.root(), ceiling).offer(&config.resources, config.system_reserve)?;
@@ -211,7 +205,8 @@ fn prepare(config: Config) -> Result<(Components, Credential, Option<TcpListener
         images: Images::new(cache.clone(), content.clone()),
         volumes: Volumes::recover(&dir, &table)?,
         instance: host::random_id().parse()?,
-        conditions: Conditions::default(),
+        conditions,
+        current_users,
         identity,
         user_principals,
         committer: Committer::new(store),
@@ -268,18 +263,4 @@ fn recover_retired(
         }
     }
     Ok(())
-}
-
-fn warn_of_obstacles(dir: &DataDir, users: &Users) {
-    for user in users.iter() {
-        if let Some(obstacle) = user.credentials.as_ref().and_then(|user| dir.obstacle_for(user)) {
-            let name = &user.name;
-            let obstacle = obstacle.display();
-            warn!(
-                "user {name} may not pass through {obstacle}: its tasks start in their sandboxes, but \
-                 cannot use $ALLOT_SANDBOX or $HOME, and get no $TMPDIR; run `chmod o+x {obstacle}`, \
-                 or move --data-dir"
-            );
-        }
-    }
 }

@@ -57,8 +57,11 @@ pub struct Config {
     pub shared_devices: Vec<PathBuf>,
     /// The nodes of devices that cannot be found by name. Maps `KIND:NAME` to `PATH,...`.
     pub device_nodes: BTreeMap<String, String>,
-    /// The users that an agent run by root starts tasks as. The first is the default.
+    /// The users that an agent run by root starts tasks as. The first is the default, and `@NAME`
+    /// stands for the members of a group.
     pub task_users: Vec<String>,
+    /// The file that this configuration came from. When it changes, `task_users` is read again.
+    pub file: Option<ConfigFile>,
     /// The limit on processes and threads for one task.
     pub max_processes: u64,
     /// A shell command that checks the machine, run repeatedly as the agent's own user. While it
@@ -111,6 +114,7 @@ impl Config {
                 .into(),
             device_nodes: BTreeMap::new(),
             task_users: vec!["nobody".into()],
+            file: None,
             max_processes: 4096,
             health_command: None,
             health_interval: Duration::from_secs(30),
@@ -124,6 +128,15 @@ impl Config {
             agents_in_process: NonZeroU16::MIN,
         }
     }
+}
+
+/// An agent's configuration file.
+#[derive(Clone, Debug)]
+pub struct ConfigFile {
+    /// The file to watch.
+    pub path: PathBuf,
+    /// Returns [`Config::task_users`] as it would be if the agent started now. It may block.
+    pub read_task_users: fn() -> Result<Vec<String>, String>,
 }
 
 /// Whether an agent contains its tasks.

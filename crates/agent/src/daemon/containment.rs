@@ -76,7 +76,7 @@ pub(crate) fn choose(
     let reported = Containment {
         why_not,
         one_principal_per_user: !config.mix_principals,
-        default_user: users.iter().next().map(|user| user.name.clone()).unwrap_or_default(),
+        default_user: users.default.clone(),
         ..Containment::default()
     };
     Ok((None, reported))

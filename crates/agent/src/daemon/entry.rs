@@ -134,7 +134,7 @@ fn earlier_setting(launcher: &Launcher, record: &TaskRecord, owner: u32) -> io::
         let user_name = owner.to_string();
         return Ok(Setting { user: health.user.clone(), user_name, cwd: health.cwd.clone() });
     }
-    let (user, _) = (launcher.users.iter().zip(launcher.users.uids()).find(|it| it.1 == owner))
+    let user = (launcher.users.with_uid(owner))
         .ok_or_else(|| io::Error::other("its user is no longer among the agent's --task-users"))?;
     let task = Assignment::decode(&*record.assignment).ok().and_then(|it| it.task);
     let cwd = task.and_then(|it| it.command?.cwd);

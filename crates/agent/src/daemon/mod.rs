@@ -19,5 +19,6 @@ mod isolation;
 mod launch;
 mod link;
 mod state;
+mod task_users;
 mod usage_reads;
 mod volumes;

@@ -18,7 +18,7 @@ use tonic::Code;
 use crate::formats::Credentials;
 use crate::host::process;
 use crate::host::procfs::fd_path;
-use crate::host::users::Users;
+use crate::host::users::CurrentUsers;
 use crate::sandbox::content::inputs;
 use crate::sandbox::data_dir::DataDir;
 use crate::sandbox::reads::refusal;
@@ -37,14 +37,13 @@ pub(crate) type Refused = (Code, String);
 #[derive(Clone)]
 pub(crate) struct Browser {
     dir: DataDir,
-    users: Arc<[Credentials]>,
+    users: CurrentUsers,
     open: Arc<Semaphore>,
     busy: Arc<Semaphore>,
 }
 
 impl Browser {
-    pub fn new(dir: DataDir, users: &Users) -> Self {
-        let users = users.iter().filter_map(|user| user.credentials.clone()).collect();
+    pub fn new(dir: DataDir, users: CurrentUsers) -> Self {
         let open = Semaphore::new(OPEN_READS).into();
         let busy = Semaphore::new(BUSY_READS).into();
         Self { dir, users, open, busy }
@@ -120,7 +119,8 @@ impl Browser {
     fn owner(&self, sandbox: &File) -> io::Result<Option<Credentials>> {
         let found = sandbox.metadata()?;
         let own = nix::unistd::geteuid();
-        let listed = self.users.iter().find(|user| user.uid == found.uid()).cloned();
+        let listed =
+            self.users.borrow().with_uid(found.uid()).and_then(|it| it.credentials.clone());
         let unlisted = Credentials { uid: found.uid(), gid: found.gid(), groups: Vec::new() };
         Ok((own.is_root() && found.uid() != 0).then_some(listed.unwrap_or(unlisted)))
     }

@@ -108,8 +108,9 @@ struct Flags {
     /// 'gpus:0=/dev/dri/renderD128,/dev/kfd;fpga:a=/dev/xdma0_user'
     #[arg(long, value_name = "KIND:NAME=PATH,...;...", value_parser = values::device_nodes)]
     device_nodes: Option<BTreeMap<String, String>>,
-    /// The users as whom an agent run by root may start tasks; the first is the default
-    /// [default: nobody]
+    /// The users as whom an agent run by root may start tasks; the first is the default, and @GROUP
+    /// stands for a group's members. Changes to accounts, or to this key in the --config file, need
+    /// no restart [default: nobody]
     #[arg(long, value_name = "USER,...")]
     task_users: Option<String>,
     /// The most processes and threads that one task may have
@@ -161,6 +162,15 @@ struct Flags {
     /// The most that one image may unpack to [default: 32GiB]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, allow_hyphen_values = true)]
     max_image_size: Option<u64>,
+}
+
+impl Flags {
+    fn task_users(&self) -> anyhow::Result<Vec<String>> {
+        let Some(list) = &self.task_users else { return Ok(Config::new("").task_users) };
+        let names = Vec::from_iter(list.split([',', ' ']).filter(|name| !name.is_empty()));
+        allot_agent::check_task_users(&names)?;
+        Ok(names.into_iter().map(String::from).collect())
+    }
 }
 
 impl Daemon for Flags {
@@ -220,12 +230,16 @@ impl Daemon for Flags {
         images.keep_for = self.keep_images.map_or(images.keep_for, |span| span.0);
         images.max_size = self.max_image_size.unwrap_or(images.max_size);
         images.check()?;
-        if let Some(users) = &self.task_users {
-            let names = users.split([',', ' ']).filter(|name| !name.is_empty());
-            config.task_users = names.map(String::from).collect();
-            ensure!(!config.task_users.is_empty(), "--task-users is empty; name at least one");
-        }
+        config.task_users = self.task_users()?;
         Ok(config)
+    }
+
+    fn watch_file(config: &mut Config, path: PathBuf) {
+        let read_task_users = || {
+            let read = super::read_flags::<Self>().and_then(|flags| flags.task_users());
+            read.map_err(|error| crate::failure::one_line(&error))
+        };
+        config.file = Some(allot_agent::ConfigFile { path, read_task_users });
     }
 
     async fn serve(config: Config) -> anyhow::Result<()> {

@@ -19,7 +19,11 @@ pub struct Entry<'a> {
 
 /// Refuses a key that is none of `flags`.
 pub fn read<'a>(path: &Path, flags: &[&'a Arg]) -> anyhow::Result<Vec<Entry<'a>>> {
-    let file = TomlFile::read(path, "configuration file")?;
+    entries(&TomlFile::read(path, "configuration file")?, flags)
+}
+
+/// As [`read`], for a file that has been read.
+pub fn entries<'a>(file: &TomlFile, flags: &[&'a Arg]) -> anyhow::Result<Vec<Entry<'a>>> {
     let document = file.parse()?;
 
     let mut entries: Vec<Entry> = Vec::new();

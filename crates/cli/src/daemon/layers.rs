@@ -14,6 +14,9 @@ use clap::{Arg, Command, Parser};
 use super::file;
 use crate::failure::usage_error;
 
+/// Names the configuration file, if `--config` does not.
+pub const FILE_VARIABLE: &str = "ALLOT_CONFIG";
+
 /// Flags that say what to do with the settings, and are none themselves.
 const NOT_SETTINGS: [&str; 2] = ["config", "check"];
 
@@ -31,7 +34,7 @@ pub fn read<Flags: Parser>(
     let flags: Vec<_> = defined.get_arguments().filter(is_setting).collect();
 
     let path = given.get_one::<PathBuf>("config").cloned();
-    let mut entries = match path.or_else(|| variable("ALLOT_CONFIG").map(PathBuf::from)) {
+    let mut entries = match path.or_else(|| variable(FILE_VARIABLE).map(PathBuf::from)) {
         Some(path) => file::read(&path, &flags)?,
         None => Vec::new(),
     };

@@ -62,6 +62,9 @@ trait Daemon: clap::Parser {
     /// Refuses flags that contradict each other.
     fn config(&self) -> anyhow::Result<Self::Config>;
 
+    /// Tells the daemon where its configuration file is, so that it can follow changes to it.
+    fn watch_file(_: &mut Self::Config, _: PathBuf) {}
+
     /// Returns once the daemon has stopped.
     async fn serve(config: Self::Config) -> anyhow::Result<()>;
 }
@@ -79,16 +82,23 @@ fn raise_open_files() -> nix::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most)
 }
 
+/// From this process's arguments and variables, and from the file as it is now.
+fn read_flags<D: Daemon>() -> anyhow::Result<D> {
+    layers::read(&Vec::from_iter(std::env::args_os()), |name| std::env::var_os(name))
+}
+
 fn main<D: Daemon>() -> ExitCode {
-    let arguments: Vec<_> = std::env::args_os().collect();
-    let read = layers::read::<D>(&arguments, |name| std::env::var_os(name))
-        .and_then(|flags| Ok((flags.config()?, flags)));
-    let (config, flags) = match read {
+    let read = read_flags::<D>().and_then(|flags| Ok((flags.config()?, flags)));
+    let (mut config, flags) = match read {
         Ok(read) => read,
         Err(error) => return failure::report(&error, failure::USAGE),
     };
     if flags.common().check {
         return ExitCode::SUCCESS;
+    }
+    let variable = std::env::var_os(layers::FILE_VARIABLE).filter(|it| !it.is_empty());
+    if let Some(path) = flags.common().config.clone().or(variable.map(PathBuf::from)) {
+        D::watch_file(&mut config, path);
     }
     let CommonFlags { log_level, log_format, .. } = *flags.common();
     logging::for_daemon(log_level, log_format);

@@ -1,6 +1,6 @@
 //! The driver's inputs from the master: registration, orders, and reads that the master relays.
 
-use allot_model::agent::{Assignment, Order, Register, Report};
+use allot_model::agent::{Assignment, Order, Register, Report, TaskUsers};
 use allot_model::{ClusterId, Epoch};
 use allot_proto::v1::{self, relayed_request};
 use tonic::Code;
@@ -26,6 +26,7 @@ impl Driver {
                 self.interactive.master_disconnected();
                 let register = self.components.register();
                 self.registered_condition = register.condition.clone();
+                self.has_unreported_users = false;
                 let _ = reply.send(register);
             }
             Event::Registered { cluster, epoch, addresses, session, reply } => {
@@ -73,8 +74,31 @@ impl Driver {
         if self.components.conditions.current() != self.registered_condition {
             self.report_condition();
         }
+        self.report_users();
         self.registered.send_replace(true);
         Ok(())
+    }
+
+    pub(super) fn on_users_changed(&mut self) {
+        let Components { current_users, launcher, info, .. } = &mut self.components;
+        launcher.users = current_users.borrow_and_update().clone();
+        info.task_users = launcher.users.reported();
+        if !info.containment.contained {
+            info.containment.default_user.clone_from(&launcher.users.default);
+        }
+        self.has_unreported_users = true;
+        self.report_users();
+    }
+
+    fn report_users(&mut self) {
+        if let Some(session) = &self.session
+            && std::mem::take(&mut self.has_unreported_users)
+        {
+            let info = &self.components.info;
+            let names = info.task_users.clone();
+            let users = TaskUsers { names, default: info.containment.default_user.clone() };
+            let _ = session.reports.send(Report::TaskUsers(users).into());
+        }
     }
 
     pub(super) fn report_condition(&self) {

@@ -43,6 +43,7 @@ use crate::daemon::volumes::Volumes;
 use crate::formats::Hello;
 use crate::host::clock;
 use crate::host::condition::Conditions;
+use crate::host::users::CurrentUsers;
 use crate::runtime::supervisor::client::Client;
 use crate::sandbox::browse::Browser;
 use crate::sandbox::reads::Reads;
@@ -56,6 +57,7 @@ pub(crate) struct Components {
     pub info: AgentInfo,
     pub instance: InstanceId,
     pub conditions: Conditions,
+    pub current_users: CurrentUsers,
     pub identity: Identity,
     pub user_principals: UserPrincipals,
     pub committer: Committer,
@@ -93,6 +95,8 @@ pub(crate) struct Driver {
     registered: watch::Sender<bool>,
     /// The condition that the last `Register` contained.
     registered_condition: Condition,
+    /// Whether the task users have changed since the last `Register` or report of them.
+    has_unreported_users: bool,
     identity_changed: bool,
 }
 
@@ -104,10 +108,16 @@ impl Driver {
     ) -> Result<Self, Error> {
         let calls = Calls::new();
         let mut driver = Self {
-            executors: ExecutorStreams::start(&components.launcher)?,
+            executors: ExecutorStreams::start(
+                &components.launcher,
+                components.current_users.clone(),
+            )?,
             supervisor: components.connect_to_supervisor().await?,
             reads: Reads::new(components.launcher.dir.clone()),
-            browser: Browser::new(components.launcher.dir.clone(), &components.launcher.users),
+            browser: Browser::new(
+                components.launcher.dir.clone(),
+                components.current_users.clone(),
+            ),
             usage_reads: UsageReads::new(),
             resolves: Resolves::default(),
             interactive: Interactive::new(calls.caller.clone()),
@@ -122,6 +132,7 @@ impl Driver {
             session: None,
             registered,
             registered_condition: Condition::default(),
+            has_unreported_users: false,
             identity_changed: false,
         };
         driver.await_task_list().await?;
@@ -203,6 +214,10 @@ impl Driver {
                 }
                 () = self.components.images.changed() => {
                     self.on_images_changed();
+                    Ok(())
+                }
+                Ok(()) = self.components.current_users.changed() => {
+                    self.on_users_changed();
                     Ok(())
                 }
                 Ok(()) = condition.changed() => {

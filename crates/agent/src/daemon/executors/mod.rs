@@ -24,6 +24,7 @@ use crate::daemon::launch::Launcher;
 use crate::daemon::link::Session;
 use crate::host::clock;
 use crate::host::device_nodes::DeviceNodes;
+use crate::host::users::CurrentUsers;
 use crate::runtime::cgroups;
 use crate::runtime::containment::set_devices_of;
 use crate::tasks::{ExecutorCommand, ExecutorEvent, Resize, ResizeResult, TaskTable};
@@ -78,12 +79,11 @@ pub(crate) fn message_cost(bytes: usize) -> u32 {
 }
 
 impl ExecutorStreams {
-    pub fn start(launcher: &Launcher) -> Result<Self, Error> {
-        let uids = launcher.users.uids().chain([nix::unistd::geteuid().as_raw()]).collect();
+    pub fn start(launcher: &Launcher, users: CurrentUsers) -> Result<Self, Error> {
         let (sender, inputs) = mpsc::channel(QUEUED_INPUTS);
         let listener = socket::listen(&launcher.dir)
             .map_err(Error::io("listen for executors at", &launcher.dir.executor_socket()))?;
-        let server = JoinSet::from_iter([socket::serve(listener, uids, sender.clone())]);
+        let server = JoinSet::from_iter([socket::serve(listener, users, sender.clone())]);
         let (mailboxes, sessions) = Default::default();
         let nodes =
             launcher.containment_settings.as_ref().map(|it| it.nodes.clone()).unwrap_or_default();

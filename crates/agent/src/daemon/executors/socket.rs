@@ -28,6 +28,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{Input, QUEUED_EVENTS, Queued, next_session};
 use crate::host::procfs::fd_path;
+use crate::host::users::CurrentUsers;
 use crate::sandbox::data_dir::DataDir;
 use crate::tasks::{self, MAX_EXECUTORS};
 
@@ -53,8 +54,14 @@ pub(super) fn listen(dir: &DataDir) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// Accepts connections from the users in `uids`. Dropping the future closes them all.
-pub(super) async fn serve(listener: UnixListener, uids: Vec<u32>, inputs: mpsc::Sender<Input>) {
+/// Accepts connections from task users and the agent's own. Dropping the future closes them all.
+pub(super) async fn serve(
+    listener: UnixListener,
+    users: CurrentUsers,
+    inputs: mpsc::Sender<Input>,
+) {
+    let may_connect =
+        |uid| uid == nix::unistd::geteuid().as_raw() || users.borrow().with_uid(uid).is_some();
     let connections = Connections::new(CONNECTIONS);
     let mut served = JoinSet::new();
     loop {
@@ -63,7 +70,7 @@ pub(super) async fn serve(listener: UnixListener, uids: Vec<u32>, inputs: mpsc::
             continue;
         };
         while served.try_join_next().is_some() {}
-        if stream.peer_cred().is_ok_and(|peer| uids.contains(&peer.uid())) {
+        if stream.peer_cred().is_ok_and(|peer| may_connect(peer.uid())) {
             let permit = connections.admit(Ipv4Addr::LOCALHOST.into()).await;
             let serve = Box::pin(serve_connection(stream, permit.connection(), inputs.clone()));
             served.spawn(permit.keep(serve));

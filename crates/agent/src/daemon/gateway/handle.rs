@@ -87,7 +87,7 @@ impl AgentHandle {
         self.0.dir.sandbox(task.as_str())
     }
 
-    /// The Unix users that tasks may run as.
+    /// The Unix users that tasks could run as when the agent started. Root is never added later.
     pub fn task_uids(&self) -> &[u32] {
         &self.0.task_uids
     }

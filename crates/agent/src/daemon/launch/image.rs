@@ -130,7 +130,7 @@ fn default_directory(task: &TaskTemplate, config: &ImageConfig) -> Option<String
 }
 
 /// The number of a task user's range: its uid modulo the number of ranges, or the next free one if
-/// a user earlier in `--task-users` has that.
+/// a user who was permitted earlier has that.
 fn range_of(uid: u32, all: impl Iterator<Item = u32>) -> Option<u32> {
     let mut taken = BTreeSet::new();
     let mut take = |uid: u32| {

@@ -38,7 +38,7 @@ const PORT_VARIABLES: usize = allot_model::limits::PORTS_BY_COUNT as usize;
 
 pub(crate) struct Launcher {
     pub dir: DataDir,
-    pub users: Users,
+    pub users: Arc<Users>,
     pub enforces: Enforcement,
     pub max_processes: u64,
     /// The kinds of device that the agent has.
@@ -208,7 +208,14 @@ impl Launcher {
     pub fn user_for(&self, task: &TaskSpec) -> Result<&User, Rejection> {
         let is_ignored = task.policy().user_is_preference && self.users.is_fixed();
         let wanted = task.command.user.as_deref().filter(|_| !is_ignored);
-        self.users.choose(wanted).map_err(Rejection::bad_command)
+        self.users.choose(wanted).map_err(|why| {
+            // The master placed the task before it heard that the user was removed.
+            if self.users.knows(wanted) {
+                Rejection::agent_fault(why)
+            } else {
+                Rejection::bad_command(why)
+            }
+        })
     }
 
     /// `user` is `None` in an image, where the host's names for users mean nothing.
@@ -299,7 +306,7 @@ mod tests {
         let enforces = "cpus".parse().unwrap();
         let launcher = Launcher {
             dir,
-            users: Users::own(false),
+            users: Users::own(false).into(),
             enforces,
             max_processes: 10,
             max_output: 10,

@@ -3,9 +3,7 @@
 mod authority;
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder, File};
-use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use allot_master::{
@@ -21,6 +19,7 @@ use rustls::pki_types::ServerName;
 
 use self::authority::Authority;
 use super::output;
+use crate::config_file::write_private;
 use crate::daemon::values;
 
 const CA_KEY_FILE: &str = "ca.key";
@@ -71,19 +70,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     };
     for (path, bytes) in plan {
         let path = args.dir.join(path);
-        write(&path, &bytes).with_context(|| format!("cannot write {}", path.display()))?;
+        write_private(&path, &bytes).with_context(|| format!("cannot write {}", path.display()))?;
     }
     output::line(steps)
-}
-
-/// Writes a private file atomically, because a master may be reading it.
-fn write(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    let dir = path.parent().unwrap_or(Path::new("."));
-    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-    let mut file = tempfile::NamedTempFile::new_in(dir)?;
-    file.write_all(bytes)?;
-    file.persist(path)?.sync_all()?;
-    File::open(dir)?.sync_all()
 }
 
 /// Masters on one host share a directory.
@@ -174,7 +163,7 @@ fn create_cluster(args: &Args, masters: &Masters) -> anyhow::Result<(Plan, Strin
         "made {dir}. Next:\n\
          1. Copy to each master its own directory, for only the master's user to read:{}\n\
          2. Start each master:\n     allot-master --data-dir DIR --listen 0.0.0.0:PORT --credentials ITS_DIRECTORY{peers}\n\
-         3. Become the admin:\n     install -D -m 600 {} ~/.config/allot/config.toml\n\
+         3. Become the admin:\n     allot login {}\n\
          4. Make a join token, and start each agent with it within 24 hours:\n     \
          (umask 077; allot token create agents --kind agent > agent.token)\n     \
          allot-agent --data-dir DIR --master {masters} --token-file agent.token\n{own_part}",
@@ -315,10 +304,12 @@ fn new_admin(args: &Args) -> anyhow::Result<(Plan, String)> {
     let steps = format!(
         "made admin token {} in {}. Next:\n\
          1. Copy {ADMIN_HASHES_FILE} to each master, and restart them one at a time:{}\n\
-         2. Revoke the lost token, with `allot token list` and `allot token revoke ID`.",
+         2. Run `allot login {}`.\n\
+         3. Revoke the lost token, with `allot token list` and `allot token revoke ID`.",
         admin.id(),
         config.display(),
         listed(&args.dir, &hosts),
+        config.display(),
     );
     Ok((plan, steps))
 }

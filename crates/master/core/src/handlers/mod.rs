@@ -111,6 +111,7 @@ fn on_registered_report(
         Report::Register(_) => return Err(Refusal::new(RefusalKind::Invalid, REGISTER_ONCE)),
         Report::Update(status) => state.record_update(agent, status)?,
         Report::Condition(condition) => state.set_condition(agent, condition),
+        Report::TaskUsers(users) => state.set_task_users(agent, users),
         Report::Images(report) => state.set_images(agent, report),
         Report::Message(message) => message_from_executor(state, agent, message),
         Report::Volume(report) => state.record_volume_report(agent, report),

@@ -117,7 +117,10 @@ impl Display for Step {
             Self::Repair(host) => write!(f, "repair {host}"),
             Self::Upgrade(host) => write!(f, "upgrade Allot on {host}"),
             Self::PermitUser { host, user } => {
-                write!(f, "run the agent on {host} as root with {user:?} in its --task-users")
+                write!(
+                    f,
+                    "give {host} an account {user:?} that is in the --task-users of an agent run by root"
+                )
             }
             Self::LowerOverhead { host, to } => {
                 let to = if to.is_empty() { "0".into() } else { to.to_string() };

@@ -257,6 +257,16 @@ fn agent(world: &mut World, name: &str, words: &[&str], options: &mut Options) {
             let report = Report::Condition(Condition { set_aside, ..Condition::default() });
             world.input(Input::Agent(world.agents[name].session, report));
         }
+        ["permits", users] => {
+            let agent = world.agents.get_mut(name).unwrap();
+            let default = users.split(',').next().unwrap().to_string();
+            agent.info.task_users = users.split(',').map(String::from).collect();
+            agent.info.containment.default_user = default.clone();
+            let users =
+                allot_model::agent::TaskUsers { names: agent.info.task_users.clone(), default };
+            let input = Input::Agent(agent.session, Report::TaskUsers(users));
+            world.input(input);
+        }
         ["caches", image] => {
             let cached = [allot_model::ImageKey::of(image)].into();
             let report = Report::Images(allot_model::ImageReport { cached, pulls: Vec::new() });

@@ -1,10 +1,10 @@
-//! Which principal owns each Unix user, on an agent that cannot contain tasks. There, a user
-//! belongs to the first principal whose task is launched as that user.
+//! An agent's task users, and which principal owns each on an agent that cannot contain tasks.
+//! There, a user belongs to the first principal whose task is launched as that user.
 
 use std::sync::Arc;
 
 use allot_model::Principal;
-use allot_model::agent::AgentInfo;
+use allot_model::agent::{AgentInfo, TaskUsers};
 use allot_model::records::{Record, TaskRecord};
 
 use crate::state::State;
@@ -26,6 +26,26 @@ fn new_user_owner(info: &AgentInfo, task: &TaskRecord) -> Option<(String, Princi
 }
 
 impl State {
+    /// Changes the users that a connected agent permits. Its tasks run on, whoever their user is.
+    pub fn set_task_users(&mut self, agent: AgentKey, TaskUsers { names, default }: TaskUsers) {
+        let before = &self.agents.rows[agent].info;
+        let has_same_default = before.containment.default_user == default;
+        if has_same_default && before.task_users == names {
+            return;
+        }
+        // An empty list permits any user.
+        let only_adds = !before.task_users.is_empty() && before.task_users.is_subset(&names);
+        if !(only_adds && has_same_default) {
+            self.withdraw_from_offer(agent, "its agent's task users have changed");
+        }
+        let info = &mut self.agents.rows[agent].info;
+        let changed = Arc::make_mut(info);
+        changed.task_users = names;
+        changed.containment.default_user = default;
+        self.gate.put(Record::Agent(info.clone()));
+        self.agent_freed(agent);
+    }
+
     /// Assigns the user of a task that is being launched.
     pub(in crate::state) fn assign_user(&mut self, agent: AgentKey, task: &TaskRecord) {
         let info = &mut self.agents.rows[agent].info;
