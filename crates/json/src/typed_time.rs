@@ -1,6 +1,6 @@
 //! Reads a point in time as people type it.
 
-use allot_model::units::parse_duration;
+use allot_model::units::{parse_clock, parse_duration};
 use jiff::ZonedDateTime;
 use jiff::civil::{Date, DateTime};
 
@@ -24,6 +24,13 @@ pub fn parse_time(text: &str, now: ZonedDateTime) -> Result<u64, String> {
             .or_else(|| start_of(format!("{text}-01").parse().ok()?)),
         // A bare number could be a year, days or seconds.
         _ if text.parse::<f64>().is_ok() => None,
+        // `14:30:00` could be a time of day, and `03-01` a date. With `ago` they are durations.
+        _ if parse_clock(&text).is_some() && !(text.contains('-') && text.contains(':')) => {
+            return Err(format!(
+                "{text} could be a duration, a time of day or a date; write a duration as in \
+                 '01:30:00 ago', or a whole date as in 2026-03-01T14:30"
+            ));
+        }
         _ => {
             let ago = parse_duration(text.trim_end_matches("ago").trim_start_matches('-').trim());
             ago.ok().map(|ago| now.timestamp().checked_sub(ago).unwrap_or_default())
@@ -47,6 +54,8 @@ mod tests {
         for (text, time) in [
             ("7d", "2026-03-23T08:00:00Z"),
             (" 90m ago", "2026-03-30T06:30:00Z"),
+            ("01:30:00 ago", "2026-03-30T06:30:00Z"),
+            ("1-12:00:00", "2026-03-28T20:00:00Z"),
             ("Today", "2026-03-29T22:00:00Z"),
             ("yesterday", "2026-03-28T23:00:00Z"),
             ("2026-03-01", "2026-02-28T23:00:00Z"),
@@ -64,6 +73,9 @@ mod tests {
     fn what_could_mean_several_times_is_refused() {
         for text in ["", "7", "2026", "01/03/2026", "2026-02-30", "monday"] {
             assert_eq!(read(text), Err(FORMS.into()), "{text}");
+        }
+        for text in ["14:30", "14:30:00", "03-01"] {
+            assert!(read(text).unwrap_err().contains("a time of day or a date"), "{text}");
         }
     }
 }

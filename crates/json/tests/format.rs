@@ -118,6 +118,42 @@ fn agents() {
 }
 
 #[test]
+fn queue() {
+    let waits = api::Explanation {
+        demand: Some(api::Demand { shape: some(), role: "eng".into(), ..Default::default() }),
+        waited_millis: 1500,
+        blocked: true,
+        summary: "too large".into(),
+        ..Default::default()
+    };
+    let run = api::FrameworkView {
+        info: Some(api::FrameworkInfo { name: "big".into(), ..Default::default() }),
+        principal: "alice".into(),
+        waiting_tasks: 2,
+        ..Default::default()
+    };
+    assert_json(
+        json::QueueEntry::of_run(&run, &[&waits]),
+        r#"{"name": "big", "owner": "alice", "kind": "run", "role": "eng", "state": "unschedulable",
+        "running": 0, "waiting": 2, "resources": SOME, "waited_seconds": 1.5,
+        "reason": "too large"}"#,
+    );
+
+    let job = api::JobView {
+        name: "web".into(),
+        kind: api::JobKind::Service.into(),
+        state: api::JobState::Running.into(),
+        running: 3,
+        ..Default::default()
+    };
+    assert_json(
+        json::QueueEntry::of_job(&job, &[]),
+        r#"{"name": "web", "owner": null, "kind": "service", "role": "", "state": "running",
+        "running": 3, "waiting": 0, "resources": NONE, "waited_seconds": null, "reason": null}"#,
+    );
+}
+
+#[test]
 fn frameworks_and_offers() {
     let framework = api::FrameworkView {
         state: api::FrameworkState::Removed.into(),

@@ -102,7 +102,34 @@ pub fn format_size_rounded(bytes: u64) -> String {
     }
 }
 
-/// Reads a duration of up to a year, written like `0s`, `500ms` or `5min`.
+/// Reads one of Slurm's forms of a duration: `HH:MM:SS`, `D-HH`, `D-HH:MM` or `D-HH:MM:SS`. `None`
+/// if the text has no such form. `MM:SS` is refused, because people also read it as `HH:MM`.
+pub fn parse_clock(text: &str) -> Option<Result<Duration, String>> {
+    let number = |part: &str| {
+        let is_digits = !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
+        is_digits.then(|| part.parse().unwrap_or(u64::MAX))
+    };
+    let (days, time) = match text.split_once('-') {
+        Some((days, time)) => (Some(number(days)?), time),
+        None => (None, text),
+    };
+    let parts = time.split(':').map(number).collect::<Option<Vec<u64>>>()?;
+    match (days, &parts[..]) {
+        (None, [first, second]) => Some(Err(format!(
+            "{text} could be minutes and seconds, or hours and minutes; write {first}m{second}s or \
+             {first}h{second}m"
+        ))),
+        (None, [_, _, _]) | (Some(_), [_] | [_, _] | [_, _, _]) => {
+            let counts = [days.unwrap_or(0)].into_iter().chain(parts.iter().copied());
+            let seconds =
+                counts.zip([86_400, 3600, 60, 1]).map(|(count, unit)| count.saturating_mul(unit));
+            Some(Ok(Duration::from_secs(seconds.fold(0, u64::saturating_add))))
+        }
+        _ => None,
+    }
+}
+
+/// Reads a duration of up to a year, written like `0s`, `500ms`, `5min`, `01:30:00` or `1-12:00:00`.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     // In lower case, because humantime reads `5M` as five months.
     let text = text.trim().to_ascii_lowercase();
@@ -112,10 +139,10 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     if text.parse::<f64>().is_ok_and(f64::is_normal) {
         return Err(format!("a duration needs a unit; write {text}s or {text}ms"));
     }
-    match humantime::parse_duration(&text) {
-        Ok(span) if span > crate::limits::TIMEOUT => Err("it must be at most 365 days".into()),
-        Ok(span) => Ok(span),
-        Err(_) => Err("expected a duration, such as 500ms, 30s or 5min".into()),
+    match parse_clock(&text).transpose()?.or_else(|| humantime::parse_duration(&text).ok()) {
+        Some(span) if span > limits::TIMEOUT => Err("it must be at most 365 days".into()),
+        Some(span) => Ok(span),
+        None => Err("expected a duration, such as 500ms, 30s, 5min or 01:30:00".into()),
     }
 }
 
@@ -157,6 +184,31 @@ mod tests {
             ("9999999999999999999999999999999999999999g", "too large"),
         ] {
             let error = parse_size(text).unwrap_err();
+            assert!(error.contains(cause), "{text:?}: {error}");
+        }
+    }
+
+    #[test]
+    fn durations_may_be_written_as_in_slurm() {
+        for (text, same) in [
+            ("01:30:00", "90min"),
+            (" 100:00:5 ", "100h 5s"),
+            ("1-12", "36h"),
+            ("1-12:30", "36h 30m"),
+            ("1-12:00:00", "36h"),
+        ] {
+            assert_eq!(parse_duration(text).unwrap(), parse_duration(same).unwrap(), "{text}");
+        }
+        for (text, cause) in [
+            ("1:30", "write 1m30s or 1h30m"),
+            ("366-00:00:00", "at most 365 days"),
+            ("99999999999999999999999:00:00", "at most 365 days"),
+            ("-01:30:00", "negative"),
+            ("1:2:3:4", "expected a duration"),
+            ("1::3", "expected a duration"),
+            ("1-2-3", "expected a duration"),
+        ] {
+            let error = parse_duration(text).unwrap_err();
             assert!(error.contains(cause), "{text:?}: {error}");
         }
     }

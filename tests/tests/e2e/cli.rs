@@ -93,7 +93,7 @@ fn an_empty_cluster_has_zeros_and_empty_arrays() {
     for part in ["total", "used", "overhead", "offered", "earmarked", "free"] {
         assert_eq!(status["capacity"][part], json!({"cpus": 0.0, "mem": 0}), "{part}");
     }
-    for listing in ["agents", "frameworks", "offers", "roles", "tasks", "top"] {
+    for listing in ["agents", "frameworks", "offers", "queue", "roles", "tasks", "top"] {
         assert_eq!(cluster.json([listing]), json!([]));
         assert_eq!(table(&cluster, &[listing]).len(), 1, "only a header");
     }
@@ -118,7 +118,9 @@ fn the_listings_agree_on_what_runs() {
     assert_eq!(agent["devices"], json!({"gpus": ["a", "b"]}));
     let row = &table(&cluster, &["agents", "--wide"])[1];
     assert!(
-        row.starts_with("agent-0 connected 1 1/4 4GiB/8GiB - - - cpus:3;mem:4GiB - rack:r1 - "),
+        row.starts_with(
+            "agent-0 connected 1 1/4 4GiB/8GiB 0/2 - - - cpus:3;mem:4GiB;gpus:2 - rack:r1 - "
+        ),
         "{row}"
     );
     assert!(row.contains(" none "), "{row}");
@@ -127,7 +129,7 @@ fn the_listings_agree_on_what_runs() {
     assert_eq!((&framework["name"], &framework["used"]), (&json!("web"), &used));
     assert_eq!(framework["share"], 0.5);
     let row = &table(&cluster, &["frameworks"])[1];
-    assert!(row.starts_with("web connected eng 50.0% 1 4GiB 1 0 0 "), "{row}");
+    assert!(row.starts_with("web connected eng 50.0% 1 4GiB 0 1 0 0 "), "{row}");
 
     let task = cluster.json(["tasks", &id[..5]]);
     assert_eq!((&task["resources"], &task["port_ranges"]), (&used, &json!([[4000, 4000]])));
@@ -310,7 +312,7 @@ fn dev_serves_its_agents_and_takes_everything_with_it() {
 #[test]
 fn every_command_has_help_with_an_example() {
     let site = Site::new();
-    let commands = "run,dev,status,agents,frameworks,offers,roles,tasks,explain,logs,kill,\
+    let commands = "run,dev,status,agents,frameworks,offers,roles,queue,tasks,explain,logs,kill,\
                     framework,role,role set,role remove,top,capacity,cp,reserve,unreserve,\
                     trace,trace export,\
                     events,revocation,agent,agent cordon,agent drain,agent activate,agent gone";

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use allot_json::{Agent, AgentChanges, Reservation};
+use allot_json::{Agent, AgentChanges, Capacity, Reservation};
 use allot_sdk::{Operator, api};
 
 use super::drain;
-use super::output::{self, Column, Format, GrowingTable};
+use super::output::{self, Listing};
+use super::table::Keep::{Always, High, IfAny, Low, OnlyWide, SpareText, Text};
+use super::table::{Column, GrowingTable};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -18,8 +20,9 @@ Examples:
   allot agents --watch
   allot agents --watch --json | jq -c '.agents[] | [.hostname, .capacity.free]'
 
-CPUS and MEM are used/total, and OVERHEAD is the executor overhead that is booked. With --wide,
-PER-TASK is what each new task adds to that, and MEASURED what the agent and its supervisor use.";
+CPUS, MEM and GPUS are used/total, and OVERHEAD is the executor overhead that is booked. --wide adds
+PER-TASK, which is what each new task adds to that, MEASURED, which is what the agent and its
+supervisor use, the limits that it enforces, whether it contains tasks, and its id.";
 
 /// List the agents, with their resources, usage and maintenance
 #[derive(clap::Args)]
@@ -28,12 +31,8 @@ pub struct Args {
     /// Keep printing each agent's free capacity as it changes; with --json, one object per line
     #[arg(short, long)]
     watch: bool,
-    /// Also show each agent's overhead in detail, the limits that it enforces, whether it contains
-    /// tasks, and its id
-    #[arg(long, conflicts_with = "watch")]
-    wide: bool,
     #[command(flatten)]
-    format: Format,
+    listing: Listing,
 }
 
 fn state(agent: &Agent) -> String {
@@ -76,50 +75,53 @@ fn reserved(agent: &Agent) -> String {
     agent.reservations.iter().map(entries).collect::<Vec<_>>().join(";")
 }
 
+fn free(agent: &Agent) -> String {
+    let Capacity { total, free, .. } = &agent.capacity;
+    let names = ["cpus", "mem"].into_iter().chain((total.raw("gpus") != 0).then_some("gpus"));
+    Vec::from_iter(names.map(|name| format!("{name}:{}", free.text(name)))).join(";")
+}
+
 fn by_hostname(views: Vec<api::AgentView>) -> Vec<Agent> {
     let mut agents: Vec<Agent> = views.into_iter().map(Into::into).collect();
     agents.sort_by(|left, right| left.hostname.cmp(&right.hostname));
     agents
 }
 
-pub async fn show(operator: &Operator, Args { watch, wide, format }: Args) -> anyhow::Result<()> {
-    match (watch, format.json) {
-        (false, _) => list(operator, format, wide).await,
-        (true, false) => watch_as_table(operator).await,
+pub async fn show(operator: &Operator, Args { watch, listing }: Args) -> anyhow::Result<()> {
+    match (watch, listing.json) {
+        (false, _) => list(operator, listing).await,
+        (true, false) => watch_as_table(operator, listing.wide).await,
         (true, true) => watch_as_json(operator).await,
     }
 }
 
 const COLUMNS: &[Column<Agent>] = &[
-    ("HOSTNAME", |it| it.hostname.clone()),
-    ("STATE", state),
-    ("TASKS", |it| it.live_tasks.to_string()),
-    ("CPUS", |it| it.capacity.usage("cpus")),
-    ("MEM", |it| it.capacity.usage("mem")),
-    ("OVERHEAD", |it| it.capacity.overhead.brief()),
-    ("OFFERED", |it| it.capacity.offered.brief()),
-    ("EARMARKED", |it| it.capacity.earmarked.brief()),
-    ("FREE", |it| {
-        format!("cpus:{};mem:{}", it.capacity.free.text("cpus"), it.capacity.free.text("mem"))
+    ("HOSTNAME", Always, |it| it.hostname.clone()),
+    ("STATE", Always, state),
+    ("TASKS", Always, |it| it.live_tasks.to_string()),
+    ("CPUS", Always, |it| it.capacity.usage("cpus")),
+    ("MEM", Always, |it| it.capacity.usage("mem")),
+    ("GPUS", IfAny, |it| it.capacity.usage("gpus")),
+    ("OVERHEAD", Low, |it| it.capacity.overhead.brief()),
+    ("OFFERED", Low, |it| it.capacity.offered.brief()),
+    ("EARMARKED", Low, |it| it.capacity.earmarked.brief()),
+    ("FREE", High, free),
+    ("RESERVED", High, reserved),
+    ("ATTRIBUTES", SpareText, attributes),
+    ("PER-TASK", OnlyWide, |it| it.executor_overhead.brief()),
+    ("MEASURED", OnlyWide, |it| it.measured_overhead.brief()),
+    ("ENFORCES", OnlyWide, |it| {
+        if it.enforces.is_empty() { "none".into() } else { it.enforces.join(",") }
     }),
-    ("RESERVED", reserved),
-    ("ATTRIBUTES", attributes),
+    ("CONTAINS", OnlyWide, |it| if it.contained { "yes" } else { "no" }.into()),
+    ("ID", OnlyWide, |it| it.id.clone()),
 ];
 
-/// The columns that `--wide` adds.
-const WIDE_COLUMNS: &[Column<Agent>] = &[
-    ("PER-TASK", |it| it.executor_overhead.brief()),
-    ("MEASURED", |it| it.measured_overhead.brief()),
-    ("ENFORCES", |it| if it.enforces.is_empty() { "none".into() } else { it.enforces.join(",") }),
-    ("CONTAINS", |it| if it.contained { "yes" } else { "no" }.into()),
-    ("ID", |it| it.id.clone()),
-];
-
-async fn list(operator: &Operator, format: Format, wide: bool) -> anyhow::Result<()> {
+async fn list(operator: &Operator, listing: Listing) -> anyhow::Result<()> {
     let agents = by_hostname(operator.agents().await?);
-    output::listing(format, &agents, &[COLUMNS, if wide { WIDE_COLUMNS } else { &[] }].concat())?;
+    output::listing(listing, &agents, COLUMNS)?;
     let problems: Vec<_> = agents.iter().flat_map(problems).collect();
-    if format.json || problems.is_empty() {
+    if listing.json || problems.is_empty() {
         return Ok(());
     }
     output::line(format_args!("\n{}", problems.join("\n")))
@@ -134,18 +136,20 @@ async fn watch_as_json(operator: &Operator) -> anyhow::Result<()> {
     }
 }
 
-async fn watch_as_table(operator: &Operator) -> anyhow::Result<()> {
-    let mut table = GrowingTable::new([
-        "TIME",
-        "HOSTNAME",
-        "STATE",
-        "TASKS",
-        "FREE",
-        "OFFERED",
-        "EARMARKED",
-        "RESERVED",
-        "ATTRIBUTES",
-    ]);
+async fn watch_as_table(operator: &Operator, wide: bool) -> anyhow::Result<()> {
+    let columns = [
+        ("TIME", High),
+        ("HOSTNAME", Always),
+        ("STATE", Always),
+        ("TASKS", High),
+        ("GPUS", IfAny),
+        ("FREE", Text),
+        ("OFFERED", Low),
+        ("EARMARKED", Low),
+        ("RESERVED", Low),
+        ("ATTRIBUTES", Low),
+    ];
+    let mut table = GrowingTable::new(columns, wide);
     let mut watch = operator.watch_agents();
     let mut hostnames = BTreeMap::<String, String>::new();
     loop {
@@ -172,6 +176,7 @@ async fn watch_as_table(operator: &Operator) -> anyhow::Result<()> {
                 agent.hostname.clone(),
                 state(agent),
                 agent.live_tasks.to_string(),
+                agent.capacity.usage("gpus"),
                 agent.capacity.free.summary(),
                 agent.capacity.offered.brief(),
                 agent.capacity.earmarked.brief(),

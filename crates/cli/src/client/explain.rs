@@ -2,7 +2,7 @@
 
 use allot_json::{Cause, Demand, Earmark, Explanation};
 use allot_model::display::counted;
-use allot_sdk::Operator;
+use allot_sdk::{ErrorCode, Operator, api};
 
 use super::format::{brief_seconds, percent};
 use super::output::{self, Format};
@@ -17,7 +17,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A framework's id or name, a job's name, or a unique prefix of one
+    /// A framework's id or name, a job's name or OWNER/NAME, or a unique prefix of one
     #[arg(value_name = "FRAMEWORK|JOB", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     framework: String,
     #[command(flatten)]
@@ -95,23 +95,44 @@ fn lines(report: &Explanation) -> Vec<String> {
     lines
 }
 
+/// Whether the job is the caller's own, and the framework is not.
+async fn prefers_job(
+    operator: &Operator,
+    job: &api::JobView,
+    framework_id: &str,
+) -> anyhow::Result<bool> {
+    if !operator.identity().await?.is_some_and(|it| it.principal.as_str() == job.owner) {
+        return Ok(false);
+    }
+    let frameworks = operator.frameworks().await?;
+    Ok(!frameworks.iter().any(|it| it.id == framework_id && it.principal == job.owner))
+}
+
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
-    // An exact name wins over a prefix. Between equal matches, a framework wins over a job.
+    // An exact name wins over a prefix, and then the caller's own. Otherwise a framework wins.
     let text = &args.framework;
-    let job = operator.job(&args.framework).await.ok();
-    let found = match (operator.explain(text).await, job) {
-        (Ok(it), Some(job))
-            if job.name != *text || [&it.framework_name, &it.framework_id].contains(&text) =>
-        {
-            it
+    let job = operator.job(text).await;
+    let framework = operator.explain(text).await;
+    let exact =
+        framework.as_ref().ok().filter(|it| [&it.framework_name, &it.framework_id].contains(&text));
+    let job = match (job, exact) {
+        (Ok(job), Some(exact)) => (job.name == *text
+            && prefers_job(operator, &job, &exact.framework_id).await?)
+            .then_some(job),
+        (Ok(job), None) => (job.name == *text || framework.is_err()).then_some(job),
+        (Err(error), None) if error.code() == ErrorCode::AmbiguousName || text.contains('/') => {
+            return Err(error.into());
         }
-        (_, Some(job)) => {
+        (Err(_), _) => None,
+    };
+    let found = match job {
+        Some(job) => {
             if !args.format.json {
                 output::line(escaped(&super::job::headline(&job)))?;
             }
             super::job::explanation(operator, &job).await?
         }
-        (found, None) => found?,
+        None => framework?,
     };
     let report = Explanation::from(found);
     if args.format.json {

@@ -7,9 +7,12 @@ use allot_sdk::api::{HistoryFilter, TaskState};
 use allot_sdk::{HistoryReader, Operator};
 
 use super::format::{or_blank, percent, size, time_used};
-use super::output::{self, Column, Export, JsonArray};
+use super::gpus;
+use super::output::{self, Export, Field, JsonArray};
 use super::period::Period;
-use super::tasks::exit;
+use super::table::Keep::{Always, High, Low};
+use super::table::{Column, Table};
+use super::tasks::{exit, state};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,7 +36,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     principal: Option<allot_model::Principal>,
     /// Only the tasks of the job, `allot run` or framework with this exact name
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "[OWNER/]NAME")]
     job: Option<String>,
     /// Only this run of a batch or cron job
     #[arg(long, value_name = "NUMBER", requires = "job")]
@@ -51,15 +54,6 @@ pub struct Args {
     export: Export,
 }
 
-fn state(text: &str) -> Result<TaskState, String> {
-    const PREFIX: &str = "TASK_STATE_";
-    let all = || (1..64).filter_map(|number| TaskState::try_from(number).ok());
-    let word = |state: &TaskState| state.as_str_name().trim_start_matches(PREFIX).to_lowercase();
-    all().find(|it| word(it).eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
-        format!("use one of {}", all().map(|it| word(&it)).collect::<Vec<_>>().join(", "))
-    })
-}
-
 /// A very short task has used most of its CPU time before its start was reported.
 fn cpus_used(task: &Task) -> Option<f64> {
     Some(task.usage.cpu_seconds? / task.run_seconds.filter(|&it| it >= 0.1)?)
@@ -71,22 +65,22 @@ fn run_time(task: &Task) -> String {
 }
 
 const TABLE: &[Column<Task>] = &[
-    ("ID", |it| it.id.clone()),
-    ("ROLE", |it| it.role.clone()),
-    ("HOSTNAME", |it| it.hostname.clone()),
-    ("LAUNCHED", |it| it.launched_at.to_the_second()),
-    ("WAIT", |it| time_used(it.wait_seconds)),
-    ("RUN", run_time),
-    ("STATE", |it| it.state.clone()),
-    ("EXIT", exit),
-    ("CPUS", |it| it.resources.text("cpus")),
-    ("CPUS-USED", |it| or_blank(cpus_used(it).map(|it| format!("{it:.2}")))),
-    ("MEM", |it| it.resources.text("mem")),
-    ("MEM-PEAK", |it| size(it.usage.mem_peak)),
-    ("GPUS", |it| it.resources.text("gpus")),
+    ("ID", Always, |it| it.id.clone()),
+    ("ROLE", Low, |it| it.role.clone()),
+    ("HOSTNAME", Low, |it| it.hostname.clone()),
+    ("LAUNCHED", High, |it| it.launched_at.to_the_second()),
+    ("WAIT", Low, |it| time_used(it.wait_seconds)),
+    ("RUN", High, run_time),
+    ("STATE", Always, |it| it.state.clone()),
+    ("EXIT", Always, exit),
+    ("CPUS", Low, |it| it.resources.text("cpus")),
+    ("CPUS-USED", Low, |it| or_blank(cpus_used(it).map(|it| format!("{it:.2}")))),
+    ("MEM", Low, |it| it.resources.text("mem")),
+    ("MEM-PEAK", High, |it| size(it.usage.mem_peak)),
+    ("GPUS", Low, |it| it.resources.text("gpus")),
 ];
 
-const CSV: &[Column<Task>] = &[
+const CSV: &[Field<Task>] = &[
     ("id", |it| it.id.clone()),
     ("name", |it| it.name.clone()),
     ("job", |it| it.job.clone()),
@@ -121,12 +115,20 @@ async fn next(reader: &mut HistoryReader) -> anyhow::Result<Option<Vec<Task>>> {
 
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     let period = args.period.check()?;
+    let job = args.job.unwrap_or_default();
+    let (owner, job) =
+        job.split_once('/').map_or((None, &*job), |(owner, name)| (Some(owner), name));
+    let principal = args.principal.as_ref().map(|it| it.as_str());
+    anyhow::ensure!(
+        owner.zip(principal).is_none_or(|(owner, principal)| owner == principal),
+        "--job and --principal name different owners"
+    );
     let filter = HistoryFilter {
         since_unix_micros: period.since,
         until_unix_micros: period.until,
         role: or_blank(args.role),
-        principal: or_blank(args.principal),
-        job: or_blank(args.job),
+        principal: or_blank(owner.or(principal)),
+        job: job.into(),
         run: args.run,
         states: args.state.into_iter().map(Into::into).collect(),
         hostname: or_blank(args.agent),
@@ -149,7 +151,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
         }
         return Ok(());
     }
-    print_table(reader).await?;
+    print_table(operator, reader, args.export.wide).await?;
     if filter.job.is_empty() {
         return Ok(());
     }
@@ -161,7 +163,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn print_table(reader: HistoryReader) -> anyhow::Result<()> {
+async fn print_table(operator: &Operator, reader: HistoryReader, wide: bool) -> anyhow::Result<()> {
     let mut reader = reader.latest_first().page_size(TABLE_ROWS as u32 + 1);
     let mut tasks = Vec::new();
     while tasks.len() <= TABLE_ROWS
@@ -172,7 +174,7 @@ async fn print_table(reader: HistoryReader) -> anyhow::Result<()> {
     let has_more = tasks.len() > TABLE_ROWS;
     tasks.truncate(TABLE_ROWS);
     tasks.sort_by_key(|task| (task.launched_at, task.id.len(), task.id.clone()));
-    output::line(output::table_text(output::rows(&tasks, TABLE)))?;
+    Table::of(&tasks, TABLE).with_gpus(gpus::exist(operator).await?).print(wide)?;
     if has_more {
         output::note("These are the latest 1,000. For the rest, use filters, --json or --csv.")?;
     }

@@ -19,22 +19,37 @@ pub struct Args {
     /// Keep printing until the task ends
     #[arg(short, long)]
     follow: bool,
-    /// A task's id, its name, or a unique prefix of either
+    /// A task's id, its name, or a unique prefix of either; or, for a job's latest task, its name
+    /// or OWNER/NAME
     task: String,
 }
 
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
-    let id = match operator.task(&args.task).await {
-        // The name of a job is a prefix of all its tasks' ids.
-        Err(error) if error.code() == ErrorCode::AmbiguousName => {
-            if !operator.job(&args.task).await.is_ok_and(|job| job.name == args.task) {
-                return Err(error.into());
-            }
-            super::job::latest_task(operator, &args.task, &Default::default()).await?
-        }
-        found => found?.id.parse()?,
+    print(operator, &find(operator, &args.task).await?, args.follow).await
+}
+
+/// The name of a job is also a prefix of its tasks' ids, and may be one of other people's.
+async fn find(operator: &Operator, text: &str) -> anyhow::Result<TaskId> {
+    let task = match operator.task(text).await {
+        Ok(task) if task.id == text => return Ok(task.id.parse()?),
+        Err(error) if error.is_transient() => return Err(error.into()),
+        found => found,
     };
-    print(operator, &id, args.follow).await
+    let means_job = match (operator.job_named(text).await, &task) {
+        (Ok(Some(_)), Err(_)) => true,
+        (Ok(Some(job)), Ok(task)) if task.principal != job.owner => {
+            operator.identity().await?.is_some_and(|it| it.principal.as_str() == job.owner)
+        }
+        (Err(error), Err(_)) if error.code() == ErrorCode::AmbiguousName => {
+            return Err(error.into());
+        }
+        _ => false,
+    };
+    if means_job {
+        super::job::latest_task(operator, text, &Default::default()).await
+    } else {
+        Ok(task?.id.parse()?)
+    }
 }
 
 pub async fn print(operator: &Operator, id: &TaskId, follow: bool) -> anyhow::Result<()> {

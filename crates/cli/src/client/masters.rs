@@ -6,7 +6,9 @@ use allot_proto::Masters;
 use allot_sdk::Operator;
 
 use super::format::or_blank;
-use super::output::{self, Column, Format};
+use super::output::{self, Listing};
+use super::table::Column;
+use super::table::Keep::{Always, High};
 use crate::failure::escaped;
 
 const EXAMPLES: &str = "\
@@ -20,7 +22,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    format: Format,
+    listing: Listing,
     #[command(subcommand)]
     change: Option<Change>,
 }
@@ -50,9 +52,9 @@ fn one_address(text: &str) -> Result<String, Invalid> {
     Ok(masters.to_string())
 }
 
-pub async fn operate(operator: &Operator, Args { format, change }: Args) -> anyhow::Result<()> {
+pub async fn operate(operator: &Operator, Args { listing, change }: Args) -> anyhow::Result<()> {
     let done = match change {
-        None => return list(operator, format).await,
+        None => return list(operator, listing).await,
         Some(Change::Add(Member { address })) => {
             let _ = output::note(format_args!("adding {address}; catching up may take minutes"));
             operator.add_master(&address).await?;
@@ -63,24 +65,24 @@ pub async fn operate(operator: &Operator, Args { format, change }: Args) -> anyh
             format!("removed {address}; it can be added again only on an empty data directory")
         }
     };
-    if format.json { list(operator, format).await } else { output::line(done) }
+    if listing.json { list(operator, listing).await } else { output::line(done) }
 }
 
-async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
+async fn list(operator: &Operator, listing: Listing) -> anyhow::Result<()> {
     let masters: Vec<Master> = operator.masters().await?.into_iter().map(Into::into).collect();
     let columns: &[Column<Master>] = &[
-        ("ADDRESS", |it| it.address.clone()),
-        ("STATE", |it| it.state.clone()),
-        ("LAG", |it| or_blank(it.lag)),
-        ("VERSION", |it| or_blank(it.version.as_ref())),
+        ("ADDRESS", Always, |it| it.address.clone()),
+        ("STATE", Always, |it| it.state.clone()),
+        ("LAG", High, |it| or_blank(it.lag)),
+        ("VERSION", High, |it| or_blank(it.version.as_ref())),
     ];
-    output::listing(format, &masters, columns)?;
+    output::listing(listing, &masters, columns)?;
     let problem = |it: &Master| Some(escaped(&format!("{}: {}", it.address, it.problem.as_ref()?)));
     let mut notes: Vec<_> = masters.iter().filter_map(problem).collect();
     if masters.iter().all(|it| it.state != "leader") {
         notes.push("There is no leader. Tasks run on, and nothing new starts.".into());
     }
-    if format.json || notes.is_empty() {
+    if listing.json || notes.is_empty() {
         return Ok(());
     }
     output::line(format_args!("\n{}", notes.join("\n")))

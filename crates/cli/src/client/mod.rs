@@ -12,16 +12,21 @@ mod events;
 mod exec;
 mod explain;
 mod format;
+mod gpus;
+mod help;
 mod history;
 mod init;
-mod job;
+pub(crate) mod job;
 mod listings;
+mod login;
 mod logs;
 mod maintenance;
 mod manuals;
 mod masters;
 pub(crate) mod output;
 mod period;
+mod person;
+mod queue;
 mod reservations;
 mod roles;
 mod samples;
@@ -29,6 +34,8 @@ mod secrets;
 mod shut_out;
 mod sim;
 mod status;
+pub(crate) mod synonyms;
+mod table;
 mod tasks;
 mod tokens;
 mod top;
@@ -41,7 +48,7 @@ use std::process::ExitCode;
 use allot_model::TaskId;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use self::output::Format;
+use self::output::{Format, Listing};
 use crate::target::TargetFlags;
 use crate::{failure, logging, run, runtime};
 
@@ -53,7 +60,8 @@ Examples:
   allot run --local -n 20 --cpus 0.1 -- sh -c 'echo hello from $ALLOT_TASK_INDEX'
   allot dev --agents 3                    a cluster to play with
   allot --master 10.0.0.1:5050 status
-  allot tasks --live --json";
+  allot queue --mine
+  allot help run                          all about one command";
 
 /// Runs tasks on an Allot cluster, and shows what the cluster is doing
 #[derive(Parser)]
@@ -72,6 +80,10 @@ enum Command {
     Exec(exec::Args),
     Dev(dev::Args),
     Init(init::Args),
+    Login(login::Args),
+    /// Add a person, and write the configuration to hand them
+    #[command(subcommand, after_help = "Examples:\n  allot person add alice --task-user alice")]
+    Person(person::Operation),
     Sim(Box<sim::Args>),
     /// Save the cluster's state to a file, or restore it from one
     #[command(subcommand, after_help = "Examples:\n  allot backup save monday.allot")]
@@ -92,13 +104,14 @@ enum Operation {
     Agents(agents::Args),
     /// List the frameworks, with each one's share of the cluster
     #[command(after_help = "Examples:\n  allot frameworks\n  allot frameworks --json")]
-    Frameworks(Format),
+    Frameworks(Listing),
     /// List the offers that frameworks have not answered yet
     #[command(after_help = "Examples:\n  allot offers\n  allot offers --json")]
-    Offers(Format),
+    Offers(Listing),
     /// List the roles, with each one's settings, its share and its fair share
     #[command(after_help = "Examples:\n  allot roles\n  allot roles --json | jq '.[].fair_share'")]
-    Roles(Format),
+    Roles(Listing),
+    Queue(queue::Args),
     Tasks(tasks::Args),
     History(history::Args),
     Usage(usage::Args),
@@ -183,7 +196,7 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => {
             let code = if asks_for_run() { RUN_FAILED } else { failure::USAGE };
-            return report(&failure::usage_error(error), code);
+            return report(&usage_error(error), code);
         }
     };
     // `allot dev` logs as a daemon does.
@@ -203,6 +216,8 @@ pub fn main() -> ExitCode {
         }
         Command::Dev(args) => runtime::block_on(dev::run(args)),
         Command::Init(args) => Ok(init::run(&args)),
+        Command::Login(args) => runtime::block_on(login::run(args, &cli.target)),
+        Command::Person(operation) => runtime::block_on(person::operate(operation, &cli.target)),
         Command::Sim(args) => Ok(sim::run(&args)),
         Command::Completions(args) => Ok(manuals::completions(&args)),
         Command::ManPages(args) => Ok(manuals::man_pages(&args)),
@@ -214,6 +229,15 @@ pub fn main() -> ExitCode {
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
         Err(error) => report(&error, 1),
     }
+}
+
+/// Why the command line did not parse. Help and the version are printed, and end the process.
+fn usage_error(error: clap::Error) -> anyhow::Error {
+    if let Some(hint) = synonyms::hint(&Cli::command(), std::env::args_os().skip(1), &error) {
+        return hint.into();
+    }
+    // Laying out the groups takes time, so only a command line that may show them pays for it.
+    failure::usage_error(help::grouped(Cli::command()).try_get_matches().err().unwrap_or(error))
 }
 
 /// Looks at the raw arguments, so that one that does not parse is reported in JSON too.
@@ -245,10 +269,11 @@ async fn operate(operation: Operation, target: &TargetFlags) -> anyhow::Result<(
         Operation::Masters(args) => masters::operate(&operator, args).await,
         Operation::Status(format) => status::show(&operator, format).await,
         Operation::Agents(args) => agents::show(&operator, args).await,
-        Operation::Frameworks(format) => listings::frameworks(&operator, format).await,
-        Operation::Offers(format) => listings::offers(&operator, format).await,
+        Operation::Frameworks(listing) => listings::frameworks(&operator, listing).await,
+        Operation::Offers(listing) => listings::offers(&operator, listing).await,
+        Operation::Queue(args) => queue::show(&operator, args).await,
         Operation::Tasks(args) => tasks::show(&operator, args).await,
-        Operation::Roles(format) => roles::list(&operator, format).await,
+        Operation::Roles(listing) => roles::list(&operator, listing).await,
         Operation::Explain(args) => explain::show(&operator, args).await,
         Operation::Job(operation) => job::operate(&operator, operation).await,
         Operation::Secret(operation) => secrets::operate(&operator, operation).await,

@@ -3,9 +3,9 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use comfy_table::presets::NOTHING;
 use serde::Serialize;
 
+use super::table::{Column, Table, aligned};
 use crate::failure::escaped;
 
 /// The reader of the output has gone, as `head` does. The command then ends successfully.
@@ -13,11 +13,21 @@ use crate::failure::escaped;
 #[error("the output is closed")]
 pub struct Closed;
 
-#[derive(Clone, Copy, clap::Args)]
+#[derive(Clone, Copy, Default, clap::Args)]
 pub struct Format {
     /// Print JSON, whose field names are stable
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Listing {
+    /// Print JSON, whose field names are stable
+    #[arg(long)]
+    pub json: bool,
+    /// Show every column in full, even if the terminal is too narrow
+    #[arg(long)]
+    pub wide: bool,
 }
 
 #[derive(Clone, Copy, clap::Args)]
@@ -28,6 +38,9 @@ pub struct Export {
     /// Print CSV, for a spreadsheet
     #[arg(long, conflicts_with = "json")]
     pub csv: bool,
+    /// Show every column in full, even if the terminal is too narrow
+    #[arg(long)]
+    pub wide: bool,
 }
 
 pub fn bytes(mut stream: impl Write, bytes: &[u8]) -> anyhow::Result<()> {
@@ -86,68 +99,26 @@ pub fn csv(rows: impl IntoIterator<Item = Vec<String>>) -> anyhow::Result<()> {
     bytes(io::stdout(), &csv.into_inner()?)
 }
 
-fn cell(text: String) -> String {
-    if text.is_empty() { "-".into() } else { escaped(&text) }
-}
-
-/// Columns with no borders and one row to a line, so that `grep` and `awk` work.
-pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> anyhow::Result<()> {
-    line(table_text(rows))
-}
-
-pub fn table_text(rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -> String {
-    let mut table = comfy_table::Table::new();
-    table.load_preset(NOTHING);
-    for row in rows {
-        table.add_row(row.into_iter().map(cell));
-    }
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
-}
-
-/// A table whose rows come over time. The header is printed again whenever a column widens.
-pub struct GrowingTable<const N: usize> {
-    header: [&'static str; N],
-    widths: [usize; N],
-}
-
-impl<const N: usize> GrowingTable<N> {
-    pub fn new(header: [&'static str; N]) -> Self {
-        Self { header, widths: [0; N] }
-    }
-
-    pub fn print(&mut self, rows: impl Iterator<Item = [String; N]>) -> anyhow::Result<()> {
-        let header = self.header.map(String::from);
-        let rows: Vec<_> = std::iter::once(header).chain(rows.map(|row| row.map(cell))).collect();
-        let before = self.widths;
-        for row in &rows {
-            // The last column needs no padding.
-            for (width, text) in self.widths.iter_mut().zip(row).take(N - 1) {
-                *width = text.chars().count().max(*width);
-            }
-        }
-        rows.iter().skip(usize::from(self.widths == before)).try_for_each(|row| {
-            let cells = row.iter().zip(self.widths).map(|(text, width)| format!("{text:width$}"));
-            line(cells.collect::<Vec<_>>().join("  "))
-        })
-    }
-}
-
-/// A table's column: its heading, and how to get its cell from an item.
-pub type Column<T> = (&'static str, fn(&T) -> String);
+/// A column of CSV: its heading, and how to get its cell from an item.
+pub type Field<T> = (&'static str, fn(&T) -> String);
 
 /// The headings, and then one row for each item.
-pub fn rows<'a, T>(items: &'a [T], columns: &'a [Column<T>]) -> impl Iterator<Item = Vec<String>> {
-    let headings = columns.iter().map(|(heading, _)| heading.to_string()).collect();
-    let row = |item| columns.iter().map(|(_, cell)| cell(item)).collect();
+pub fn rows<'a, T>(items: &'a [T], fields: &'a [Field<T>]) -> impl Iterator<Item = Vec<String>> {
+    let headings = fields.iter().map(|(heading, _)| heading.to_string()).collect();
+    let row = |item| fields.iter().map(|(_, cell)| cell(item)).collect();
     std::iter::once(headings).chain(items.iter().map(row))
 }
 
-/// Prints `items` as a JSON array, or as a table.
+/// Prints rows, such as labels and their values, in full at any width.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> anyhow::Result<()> {
+    line(aligned(rows))
+}
+
+/// Prints `items` as a JSON array, or as a table that fits the terminal.
 pub fn listing<T: Serialize>(
-    format: Format,
+    listing: Listing,
     items: &[T],
     columns: &[Column<T>],
 ) -> anyhow::Result<()> {
-    if format.json { json(&items) } else { line(table_text(rows(items, columns))) }
+    if listing.json { json(&items) } else { Table::of(items, columns).print(listing.wide) }
 }

@@ -8,7 +8,10 @@ use allot_sdk::Operator;
 use clap::ArgGroup;
 
 use super::format::{or_blank, percent};
-use super::output::{self, Column, Format};
+use super::gpus;
+use super::output::{self, Format, Listing};
+use super::table::Column;
+use super::table::Keep::{Always, High, IfAny, Low};
 
 const SET_EXAMPLES: &str = "\
 Examples:
@@ -108,29 +111,30 @@ fn report(role: &RoleName, settings: RoleSettings, format: Format) -> anyhow::Re
 }
 
 const COLUMNS: &[Column<Role>] = &[
-    ("ROLE", |it| it.settings.name.clone()),
-    ("WEIGHT", |it| it.settings.weight.to_string()),
-    ("SHARE", |it| percent(it.share)),
-    ("FAIR-SHARE", |it| percent(it.fair_share)),
-    ("USED", |it| it.used.brief()),
-    ("OVERHEAD", |it| it.overhead.brief()),
-    ("OFFERED", |it| it.offered.brief()),
-    ("EARMARKED", |it| it.earmarked.brief()),
-    ("CHARGED", |it| it.charged.brief()),
-    ("GUARANTEE", |it| it.settings.guarantee.brief()),
-    ("LIMIT", |it| or_blank(Some(&it.settings.limit).filter(|limit| !limit.is_empty()))),
-    ("RESERVED", |it| it.reserved.brief()),
-    ("REVOCABLE", |it| it.settings.revocable.to_string()),
-    ("FRAMEWORKS", |it| it.frameworks.to_string()),
+    ("ROLE", Always, |it| it.settings.name.clone()),
+    ("WEIGHT", High, |it| it.settings.weight.to_string()),
+    ("SHARE", Always, |it| percent(it.share)),
+    ("FAIR-SHARE", Always, |it| percent(it.fair_share)),
+    ("USED", High, |it| it.used.brief()),
+    ("GPUS", IfAny, |it| it.used.text("gpus")),
+    ("OVERHEAD", Low, |it| it.overhead.brief()),
+    ("OFFERED", Low, |it| it.offered.brief()),
+    ("EARMARKED", Low, |it| it.earmarked.brief()),
+    ("CHARGED", Low, |it| it.charged.brief()),
+    ("GUARANTEE", High, |it| it.settings.guarantee.brief()),
+    ("LIMIT", High, |it| or_blank(Some(&it.settings.limit).filter(|limit| !limit.is_empty()))),
+    ("RESERVED", Low, |it| it.reserved.brief()),
+    ("REVOCABLE", Low, |it| it.settings.revocable.to_string()),
+    ("FRAMEWORKS", Low, |it| it.frameworks.to_string()),
 ];
 
-pub async fn list(operator: &Operator, format: Format) -> anyhow::Result<()> {
+pub async fn list(operator: &Operator, listing: Listing) -> anyhow::Result<()> {
     let roles = operator.roles().await?.into_iter().map(Role::try_from);
     let mut roles = roles.collect::<Result<Vec<_>, _>>()?;
     // Compare level by level, or `eng-x` would come between `eng` and `eng/web`.
     roles.sort_by(|left, right| left.settings.name.split('/').cmp(right.settings.name.split('/')));
-    let notes: Vec<_> = roles.iter().filter(|_| !format.json).filter_map(owed_note).collect();
-    output::listing(format, &roles, COLUMNS)?;
+    let notes: Vec<_> = roles.iter().filter(|_| !listing.json).filter_map(owed_note).collect();
+    gpus::listing(operator, listing, &roles, COLUMNS).await?;
     if !notes.is_empty() {
         output::line("")?;
     }

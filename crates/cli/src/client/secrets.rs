@@ -12,7 +12,9 @@ use anyhow::{Context, bail, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 
-use super::output::{self, Column, Format};
+use super::output::{self, Format, Listing};
+use super::table::Column;
+use super::table::Keep::{Always, High, Low};
 use crate::signals::StopSignals;
 
 /// A terminal silently cuts a line to this many bytes, with its line break.
@@ -41,7 +43,7 @@ pub enum Operation {
     },
     /// List your secrets, or everyone's for an admin, without their values
     #[command(after_help = "Examples:\n  allot secret list --json")]
-    List(Format),
+    List(Listing),
     /// Remove a secret; tasks that are running keep its value
     #[command(after_help = "Examples:\n  allot secret remove db-password")]
     Remove(Named),
@@ -63,19 +65,19 @@ fn owner(text: &str) -> Result<SecretOwner, Invalid> {
 }
 
 const COLUMNS: &[Column<Secret>] = &[
-    ("NAME", |it| it.name.clone()),
-    ("OWNER", |it| it.owner.clone().unwrap_or_default()),
-    ("STATE", |it| it.state.into()),
-    ("KEY", |it| it.key_id.clone()),
-    ("SET", |it| it.set_at.to_the_second()),
+    ("NAME", Always, |it| it.name.clone()),
+    ("OWNER", High, |it| it.owner.clone().unwrap_or_default()),
+    ("STATE", Always, |it| it.state.into()),
+    ("KEY", Low, |it| it.key_id.clone()),
+    ("SET", High, |it| it.set_at.to_the_second()),
 ];
 
 pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
     let (verb, view, format) = match operation {
-        Operation::List(format) => {
+        Operation::List(listing) => {
             let secrets: Vec<Secret> =
                 operator.secrets().await?.into_iter().map(Into::into).collect();
-            return output::listing(format, &secrets, COLUMNS);
+            return output::listing(listing, &secrets, COLUMNS);
         }
         Operation::Set { secret: Named { name, owner, format }, file } => {
             let value = read_value(&name, file.as_deref()).await?;

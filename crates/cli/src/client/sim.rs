@@ -166,7 +166,7 @@ fn show(runs: &[Run]) -> anyhow::Result<()> {
     let mut parts: Vec<_> = description.into_iter().map(|it| escaped(it)).collect();
     for table in tables::tables(runs) {
         parts.push(
-            format!("{}\n{}", table.title, output::table_text(table.rows)).trim_start().into(),
+            format!("{}\n{}", table.title, super::table::aligned(table.rows)).trim_start().into(),
         );
     }
     let notes = tables::notes(runs).into_iter().map(|note| format!("note: {}", escaped(note)));

@@ -4,6 +4,7 @@ use allot_json::{Amounts, Capacity, Status};
 use allot_sdk::Operator;
 
 use super::output::{self, Format};
+use super::table::aligned;
 
 pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let status = Status::from(operator.status().await?);
@@ -65,7 +66,7 @@ pub async fn show(operator: &Operator, format: Format) -> anyhow::Result<()> {
     let header = row("RESOURCE", columns.iter().map(|it| it.0.to_string()).collect());
     let rows =
         total.names().map(|name| row(name, columns.iter().map(|it| it.1.text(name)).collect()));
-    output::line(output::table_text(std::iter::once(header).chain(rows)).trim_end())?;
+    output::line(aligned(std::iter::once(header).chain(rows)))?;
     if has_closed {
         output::line("\nCLOSED is unused, on agents that take no tasks. `allot agents` says why.")?;
     }

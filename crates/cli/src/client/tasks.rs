@@ -5,11 +5,15 @@ use std::collections::BTreeMap;
 use allot_json::{Task, Timestamp};
 use allot_model::display::command_line;
 use allot_model::{FrameworkName, TaskId};
+use allot_sdk::api::{TaskState, TaskView};
 use allot_sdk::{Operator, TaskQuery};
 
 use super::format::{or_blank, size, time_used};
-use super::output::{self, Column, Format};
+use super::gpus;
+use super::output::{self, Listing};
 use super::samples::Sample;
+use super::table::Keep::{Always, High, IfAny, Low, SpareText};
+use super::table::{Column, cut};
 
 const COMMAND_WIDTH: usize = 40;
 /// The EXIT column shows these reasons, which say more than the exit code or signal.
@@ -26,6 +30,7 @@ const REASONS_SHOWN_AS_EXIT: [&str; 7] = [
 const EXAMPLES: &str = "\
 Examples:
   allot tasks --live
+  allot tasks --job sweep --state failed,lost
   allot tasks --framework nightly-etl --json
   allot tasks web-1                       one task, and why it ended";
 
@@ -34,16 +39,22 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A task's id, its name, or a unique prefix of either
-    #[arg(conflicts_with_all = ["framework", "live"])]
+    #[arg(conflicts_with_all = ["framework", "job", "state", "live"])]
     task: Option<String>,
     /// Only the tasks of the framework with this name or id
     #[arg(long, value_name = "NAME")]
     framework: Option<FrameworkName>,
+    /// Only the tasks of the job or `allot run` with this exact name; your own, if you have one
+    #[arg(long, value_name = "[OWNER/]NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    job: Option<String>,
+    /// Only tasks in these states, such as running, failed, finished, killed, lost or revoked
+    #[arg(long, value_name = "STATE,...", value_delimiter = ',', value_parser = state)]
+    state: Vec<TaskState>,
     /// Leave out the tasks that have ended
     #[arg(long)]
     live: bool,
     #[command(flatten)]
-    format: Format,
+    listing: Listing,
 }
 
 fn health(task: &Task) -> String {
@@ -58,12 +69,27 @@ fn kind(task: &Task) -> String {
     }
 }
 
-fn short_command(task: &Task) -> String {
-    let command = command_line(&task.command);
-    if command.chars().count() <= COMMAND_WIDTH {
-        return command;
+/// The last column. A long command is shortened even on a pipe, unless `wide`.
+fn command_column(wide: bool) -> Column<Task> {
+    if wide {
+        ("COMMAND", SpareText, |it| command_line(&it.command))
+    } else {
+        ("COMMAND", SpareText, |it| cut(&command_line(&it.command), COMMAND_WIDTH))
     }
-    command.chars().take(COMMAND_WIDTH - 3).collect::<String>() + "..."
+}
+
+/// Reads a value of `--state`.
+pub fn state(text: &str) -> Result<TaskState, String> {
+    const PREFIX: &str = "TASK_STATE_";
+    let text = text.trim().to_ascii_lowercase();
+    if matches!(&*text, "waiting" | "pending" | "queued") {
+        return Err("a task is listed once it is launched; `allot queue` shows what waits".into());
+    }
+    let all = || (1..64).filter_map(|number| TaskState::try_from(number).ok());
+    let word = |state: &TaskState| state.as_str_name().trim_start_matches(PREFIX).to_lowercase();
+    all().find(|it| word(it) == text).ok_or_else(|| {
+        format!("use one of {}", all().map(|it| word(&it)).collect::<Vec<_>>().join(", "))
+    })
 }
 
 pub fn exit(task: &Task) -> String {
@@ -76,21 +102,21 @@ pub fn exit(task: &Task) -> String {
 }
 
 const COLUMNS: &[Column<Task>] = &[
-    ("ID", |it| it.id.clone()),
-    ("STATE", |it| it.state.clone()),
-    ("EXIT", exit),
-    ("FRAMEWORK", |it| it.framework.clone()),
-    ("HOSTNAME", |it| it.hostname.clone()),
-    ("CPUS", |it| it.resources.text("cpus")),
-    ("MEM", |it| it.resources.text("mem")),
-    ("CPU-TIME", |it| time_used(it.usage.cpu_seconds)),
-    ("THROTTLED", |it| time_used(it.usage.throttled_seconds)),
-    ("MEM-USED", |it| size(it.usage.mem_used)),
-    ("MEM-PEAK", |it| size(it.usage.mem_peak)),
-    ("HEALTH", health),
-    ("KIND", kind),
-    ("AGE", |it| it.launched_at.age()),
-    ("COMMAND", short_command),
+    ("ID", Always, |it| it.id.clone()),
+    ("STATE", Always, |it| it.state.clone()),
+    ("EXIT", Always, exit),
+    ("FRAMEWORK", Low, |it| it.framework.clone()),
+    ("HOSTNAME", High, |it| it.hostname.clone()),
+    ("CPUS", High, |it| it.resources.text("cpus")),
+    ("MEM", High, |it| it.resources.text("mem")),
+    ("GPUS", IfAny, |it| it.resources.text("gpus")),
+    ("CPU-TIME", Low, |it| time_used(it.usage.cpu_seconds)),
+    ("THROTTLED", Low, |it| time_used(it.usage.throttled_seconds)),
+    ("MEM-USED", Low, |it| size(it.usage.mem_used)),
+    ("MEM-PEAK", Low, |it| size(it.usage.mem_peak)),
+    ("HEALTH", Low, health),
+    ("KIND", Low, kind),
+    ("AGE", High, |it| it.launched_at.age()),
 ];
 
 fn print_detail(task: &Task) -> anyhow::Result<()> {
@@ -139,7 +165,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
         let sample = Sample::take(operator, std::slice::from_ref(&view)).await;
         sample.warn();
         let task = sample.task(view);
-        return if args.format.json { output::json(&task) } else { print_detail(&task) };
+        return if args.listing.json { output::json(&task) } else { print_detail(&task) };
     }
     let mut query = TaskQuery::default();
     if let Some(framework) = &args.framework {
@@ -148,13 +174,47 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     if args.live {
         query = query.live_only();
     }
-    let views = operator.tasks(query).await?;
+    let mut views = operator.tasks(query).await?;
+    if let Some(job) = &args.job {
+        keep_those_of_job(operator, &mut views, job).await?;
+        if views.is_empty() && !args.live && !args.listing.json {
+            let job = crate::failure::escaped(job);
+            output::note(format_args!(
+                "{job} has no live or recent task. `allot history --job {job}` has older ones."
+            ))?;
+        }
+    }
+    if !args.state.is_empty() {
+        views.retain(|it| it.status.as_ref().is_some_and(|it| args.state.contains(&it.state())));
+    }
     let sample = Sample::take(operator, &views).await;
     sample.warn();
     let mut tasks: Vec<_> = views.into_iter().map(|view| sample.task(view)).collect();
     // By length first, so that task 10 follows task 9.
     tasks.sort_by_key(|task| (task.launched_at, task.id.len()));
-    output::listing(args.format, &tasks, COLUMNS)
+    let columns = [COLUMNS, &[command_column(args.listing.wide)]].concat();
+    gpus::listing(operator, args.listing, &tasks, &columns).await
+}
+
+/// A plain name stands for the caller's own job or run if there is one, and otherwise for anyone's.
+async fn keep_those_of_job(
+    operator: &Operator,
+    tasks: &mut Vec<TaskView>,
+    text: &str,
+) -> anyhow::Result<()> {
+    if let Some((owner, name)) = text.split_once('/') {
+        tasks.retain(|it| it.job == name && it.principal == owner);
+        return Ok(());
+    }
+    tasks.retain(|it| it.job == text);
+    let Some(caller) = operator.identity().await? else { return Ok(()) };
+    let caller = caller.principal.as_str();
+    if tasks.iter().any(|it| it.principal == caller)
+        || operator.job_named(text).await.is_ok_and(|job| job.is_some_and(|it| it.owner == caller))
+    {
+        tasks.retain(|it| it.principal == caller);
+    }
+    Ok(())
 }
 
 /// Tries every task, even if another kill or a write to stdout fails.

@@ -10,8 +10,11 @@ use allot_sdk::{Operator, TaskQuery, api};
 use terminal_size::{Height, Width, terminal_size_of};
 
 use super::format::{or_blank, size, time_used};
-use super::output::{self, Column, Format};
+use super::gpus;
+use super::output::{self, Listing};
 use super::samples::Sample;
+use super::table::Keep::{Always, High, IfAny, Low};
+use super::table::{self, Column, Table};
 use crate::daemon::Span;
 use crate::failure::escaped;
 
@@ -20,18 +23,19 @@ const FIRST_INTERVAL: Duration = Duration::from_secs(1);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
 const COLUMNS: &[Column<TopRow>] = &[
-    ("ID", |it| it.id.clone()),
-    ("FRAMEWORK", |it| it.framework.clone()),
-    ("HOSTNAME", |it| it.hostname.clone()),
-    ("CPUS", |it| it.resources.text("cpus")),
-    ("CPUS-USED", |it| or_blank(it.cpus_used.map(|cpus| format!("{cpus:.2}")))),
-    ("CPU-TIME", |it| time_used(it.usage.cpu_seconds)),
-    ("THROTTLED", |it| time_used(it.usage.throttled_seconds)),
-    ("MEM", |it| it.resources.text("mem")),
-    ("MEM-USED", |it| size(it.usage.mem_used)),
-    ("MEM-PEAK", |it| size(it.usage.mem_peak)),
-    ("DISK-USED", |it| size(it.usage.disk_used)),
-    ("PROCESSES", |it| or_blank(it.usage.processes)),
+    ("ID", Always, |it| it.id.clone()),
+    ("FRAMEWORK", Low, |it| it.framework.clone()),
+    ("HOSTNAME", High, |it| it.hostname.clone()),
+    ("CPUS", High, |it| it.resources.text("cpus")),
+    ("CPUS-USED", Always, |it| or_blank(it.cpus_used.map(|cpus| format!("{cpus:.2}")))),
+    ("CPU-TIME", Low, |it| time_used(it.usage.cpu_seconds)),
+    ("THROTTLED", Low, |it| time_used(it.usage.throttled_seconds)),
+    ("MEM", High, |it| it.resources.text("mem")),
+    ("MEM-USED", Always, |it| size(it.usage.mem_used)),
+    ("MEM-PEAK", Low, |it| size(it.usage.mem_peak)),
+    ("GPUS", IfAny, |it| it.resources.text("gpus")),
+    ("DISK-USED", Low, |it| size(it.usage.disk_used)),
+    ("PROCESSES", Low, |it| or_blank(it.usage.processes)),
 ];
 
 const EXAMPLES: &str = "\
@@ -40,7 +44,7 @@ Examples:
   allot top --framework nightly-etl --sort mem
   allot top --json | jq '.[] | [.id, .cpus_used, .mem_used]'
 
-On a terminal it refreshes until Ctrl-C. Anywhere else it prints once.";
+On a terminal it refreshes until Ctrl-C. Anywhere else, and with --wide, it prints once.";
 
 /// Show the CPU and memory that running tasks use, the busiest first
 #[derive(clap::Args)]
@@ -60,7 +64,7 @@ pub struct Args {
     #[arg(long)]
     once: bool,
     #[command(flatten)]
-    format: Format,
+    listing: Listing,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -112,16 +116,17 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     if !measure(operator, &args, &mut sample).await?.is_empty() {
         tokio::time::sleep(args.interval.min(FIRST_INTERVAL)).await;
     }
-    if args.once || args.format.json || !io::stdout().is_terminal() {
+    if args.once || args.listing.json || args.listing.wide || !io::stdout().is_terminal() {
         let rows = measure(operator, &args, &mut sample).await?;
         sample.warn();
-        return output::listing(args.format, &rows, COLUMNS);
+        return gpus::listing(operator, args.listing, &rows, COLUMNS).await;
     }
+    let has_gpus = gpus::exist(operator).await?;
     loop {
         let (Width(width), Height(height)) =
             terminal_size_of(io::stdout()).unwrap_or((Width(u16::MAX), Height(24)));
         let text = match measure(operator, &args, &mut sample).await {
-            Ok(rows) => page(&rows, sample.warning(), height.into()),
+            Ok(rows) => page(&rows, sample.warning(), has_gpus, width.into(), height.into()),
             Err(error) if error.is_transient() => escaped(&format!("trying again: {error}")),
             Err(error) => return Err(error.into()),
         };
@@ -130,7 +135,14 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     }
 }
 
-fn page(rows: &[TopRow], warning: Option<String>, height: usize) -> String {
+fn page(
+    rows: &[TopRow],
+    warning: Option<String>,
+    has_gpus: bool,
+    width: usize,
+    height: usize,
+) -> String {
+    let shown = Table::of(&rows[..rows.len().min(height)], COLUMNS).with_gpus(has_gpus);
     let cpus = rows.iter().filter_map(|row| row.cpus_used).fold(0.0, |sum, cpus| sum + cpus);
     let mem = rows.iter().filter_map(|row| row.usage.mem_used).fold(0, u64::saturating_add);
     format!(
@@ -138,7 +150,7 @@ fn page(rows: &[TopRow], warning: Option<String>, height: usize) -> String {
         rows.len(),
         format_size_rounded(mem),
         warning.unwrap_or_default(),
-        output::table_text(output::rows(rows, COLUMNS).take(height))
+        shown.text(table::Width::Within(width.saturating_sub(1)))
     )
 }
 

@@ -11,8 +11,11 @@ use jiff::tz::TimeZone;
 use jiff::{Span, ToSpan};
 
 use super::format::{or_blank, percent};
-use super::output::{self, Column, Export};
+use super::gpus;
+use super::output::{self, Export, Field};
 use super::period::Period;
+use super::table::Keep::{Always, High, IfAny, Low};
+use super::table::{Column, Table};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -124,20 +127,20 @@ fn gib_hours(byte_seconds: f64) -> String {
 }
 
 const TABLE: &[Column<UsageRow>] = &[
-    ("TASKS", |it| it.tasks.to_string()),
-    ("FAILED", |it| it.failed_tasks.to_string()),
-    ("CPU-H", |it| hours(it.allocated_cpu_seconds)),
-    ("MEM-H", |it| gib_hours(it.allocated_mem_byte_seconds)),
-    ("GPU-H", |it| hours(it.allocated_gpu_seconds)),
-    ("USED-CPU-H", |it| hours(it.measured_cpu_seconds)),
-    ("CPU-USE", |it| or_blank(it.cpu_efficiency.map(percent))),
-    ("MEM-USE", |it| or_blank(it.mem_efficiency.map(percent))),
-    ("OVERHEAD-CPU-H", |it| hours(it.overhead_cpu_seconds)),
-    ("OVERHEAD-MEM-H", |it| gib_hours(it.overhead_mem_byte_seconds)),
-    ("LOST-CPU-H", |it| hours(it.lost_cpu_seconds)),
+    ("TASKS", High, |it| it.tasks.to_string()),
+    ("FAILED", High, |it| it.failed_tasks.to_string()),
+    ("CPU-H", Always, |it| hours(it.allocated_cpu_seconds)),
+    ("MEM-H", Always, |it| gib_hours(it.allocated_mem_byte_seconds)),
+    ("GPU-H", Low, |it| hours(it.allocated_gpu_seconds)),
+    ("USED-CPU-H", Low, |it| hours(it.measured_cpu_seconds)),
+    ("CPU-USE", High, |it| or_blank(it.cpu_efficiency.map(percent))),
+    ("MEM-USE", High, |it| or_blank(it.mem_efficiency.map(percent))),
+    ("OVERHEAD-CPU-H", Low, |it| hours(it.overhead_cpu_seconds)),
+    ("OVERHEAD-MEM-H", Low, |it| gib_hours(it.overhead_mem_byte_seconds)),
+    ("LOST-CPU-H", Low, |it| hours(it.lost_cpu_seconds)),
 ];
 
-const CSV: &[Column<UsageRow>] = &[
+const CSV: &[Field<UsageRow>] = &[
     ("name", |it| it.name.clone()),
     ("owner", |it| or_blank(it.owner.as_ref())),
     ("since", |it| it.since.to_string()),
@@ -159,22 +162,22 @@ const CSV: &[Column<UsageRow>] = &[
     ("lost_gpu_seconds", |it| it.lost_gpu_seconds.to_string()),
 ];
 
-/// The cells of `columns`, and then of each custom resource that any row has.
-fn cells(
-    rows: &[UsageRow],
-    columns: &[Column<UsageRow>],
-    heading: fn(&str) -> String,
-    amount: fn(f64) -> String,
-) -> Vec<Vec<String>> {
+/// The name of each custom resource that any row has, with its seconds in every row.
+fn other_resources(rows: &[UsageRow]) -> Vec<(&String, Vec<f64>)> {
     let names: BTreeSet<_> = rows.iter().flat_map(|it| it.allocated_other_seconds.keys()).collect();
-    let mut cells = Vec::from_iter(output::rows(rows, columns));
-    for name in names {
-        cells[0].push(heading(name));
-        for (row, cells) in rows.iter().zip(&mut cells[1..]) {
-            cells.push(amount(row.allocated_other_seconds.get(name).copied().unwrap_or_default()));
-        }
+    let seconds = |name: &str| {
+        rows.iter().map(|it| it.allocated_other_seconds.get(name).copied().unwrap_or(0.0)).collect()
+    };
+    names.into_iter().map(|name| (name, seconds(name))).collect()
+}
+
+fn print_csv(rows: &[UsageRow]) -> anyhow::Result<()> {
+    let mut cells = Vec::from_iter(output::rows(rows, CSV));
+    for (name, seconds) in other_resources(rows) {
+        cells[0].push(format!("allocated_other_seconds.{name}"));
+        cells[1..].iter_mut().zip(seconds).for_each(|(row, seconds)| row.push(seconds.to_string()));
     }
-    cells
+    output::csv(cells)
 }
 
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
@@ -200,22 +203,19 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     if args.export.json {
         return output::json(&rows);
     } else if args.export.csv {
-        let heading = |name: &str| format!("allocated_other_seconds.{name}");
-        return output::csv(cells(&rows, CSV, heading, |amount| amount.to_string()));
+        return print_csv(&rows);
     }
-    let mut table = cells(&rows, TABLE, |name| format!("{}-H", name.to_uppercase()), hours);
-    let mut prepend = |heading: &str, column: Vec<String>| {
-        let column = std::iter::once(heading.into()).chain(column);
-        table.iter_mut().zip(column).for_each(|(row, cell)| row.insert(0, cell));
-    };
-    if rows.iter().any(|it| it.owner.is_some()) {
-        prepend("OWNER", rows.iter().map(|it| or_blank(it.owner.as_ref())).collect());
+    let mut table = Table::of(&rows, TABLE).with_gpus(gpus::exist(operator).await?);
+    for (name, seconds) in other_resources(&rows) {
+        let heading = format!("{}-H", name.to_uppercase());
+        table.insert(usize::MAX, &heading, High, seconds.into_iter().map(hours));
     }
-    prepend(heading, rows.iter().map(|it| it.name.clone()).collect());
+    table.insert(0, "OWNER", IfAny, rows.iter().map(|it| or_blank(it.owner.as_ref())));
+    table.insert(0, heading, Always, rows.iter().map(|it| it.name.clone()));
     if args.per.is_some() {
-        prepend("FROM", days?.iter().map(Date::to_string).collect());
+        table.insert(0, "FROM", Always, days?.iter().map(Date::to_string));
     }
-    output::line(output::table_text(table))
+    table.print(args.export.wide)
 }
 
 #[cfg(test)]

@@ -5,7 +5,9 @@ use allot_model::VolumeName;
 use allot_model::units::{format_size_rounded, parse_size};
 use allot_sdk::{Operator, api};
 
-use super::output::{self, Column, Format};
+use super::output::{self, Format, Listing};
+use super::table::Column;
+use super::table::Keep::{Always, High, Low};
 
 const CREATE_EXAMPLES: &str = "\
 Examples:
@@ -30,7 +32,7 @@ pub enum Operation {
     },
     /// List your volumes, or everybody's with an admin's token
     #[command(after_help = "Examples:\n  allot volume list\n  allot volume list --json")]
-    List(Format),
+    List(Listing),
     /// Change a volume's size, even while it is in use
     #[command(after_help = "Examples:\n  allot volume resize cache --size 20GiB")]
     Resize {
@@ -57,14 +59,14 @@ pub struct Target {
 }
 
 const COLUMNS: [Column<Volume>; 8] = [
-    ("NAME", |it| it.name.clone()),
-    ("OWNER", |it| it.owner.clone().unwrap_or_default()),
-    ("STATE", |it| it.state.clone()),
-    ("SIZE", |it| format_size_rounded(it.size)),
-    ("USED", |it| it.used.map(format_size_rounded).unwrap_or_default()),
-    ("SHARED", |it| if it.shared { "yes" } else { "no" }.into()),
-    ("AGENT", |it| it.hostname.clone().unwrap_or_default()),
-    ("TASKS", |it| it.tasks.join(",")),
+    ("NAME", Always, |it| it.name.clone()),
+    ("OWNER", High, |it| it.owner.clone().unwrap_or_default()),
+    ("STATE", Always, |it| it.state.clone()),
+    ("SIZE", Always, |it| format_size_rounded(it.size)),
+    ("USED", High, |it| it.used.map(format_size_rounded).unwrap_or_default()),
+    ("SHARED", Low, |it| if it.shared { "yes" } else { "no" }.into()),
+    ("AGENT", High, |it| it.hostname.clone().unwrap_or_default()),
+    ("TASKS", Low, |it| it.tasks.join(",")),
 ];
 
 pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Result<()> {
@@ -78,9 +80,9 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
             };
             show(operator.create_volume(request).await?.into(), format, describe)
         }
-        Operation::List(format) => {
+        Operation::List(listing) => {
             let volumes: Vec<_> = operator.volumes().await?.into_iter().map(Volume::from).collect();
-            output::listing(format, &volumes, &COLUMNS)
+            output::listing(listing, &volumes, &COLUMNS)
         }
         Operation::Resize { target: Target { name, owner, format }, size } => {
             let view = operator.resize_volume(name.as_str(), owner.as_deref(), size).await?;

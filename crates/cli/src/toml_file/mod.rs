@@ -1,6 +1,7 @@
 //! Reads a job file or a daemon's configuration file, and names the file and line in each error.
 
 mod de;
+mod syntax;
 
 use std::fmt::Display;
 use std::fs::File;
@@ -42,7 +43,12 @@ impl TomlFile {
     pub fn parse(&self) -> anyhow::Result<Document<'_>> {
         let table = DeTable::parse(&self.text).map_err(|error| {
             let place = error.span().map_or(self.name.clone(), |span| self.place(span.start));
-            anyhow!("{place}: {}; a line of TOML reads key = \"value\"", error.message())
+            match error.span().and_then(|span| syntax::likely_mistake(self, span.start)) {
+                Some(mistake) => anyhow!("{place}: {mistake}"),
+                None => {
+                    anyhow!("{place}: {}; a line of TOML reads key = \"value\"", error.message())
+                }
+            }
         })?;
         Ok(Document { file: self, root: DeValue::Table(table.into_inner()) })
     }

@@ -182,6 +182,7 @@ pub enum FrameworkState {
 pub struct FrameworkView {
     pub id: FrameworkId,
     pub info: FrameworkInfo,
+    pub principal: Option<Principal>,
     pub state: FrameworkState,
     pub used: Quantities,
     pub offered: Quantities,

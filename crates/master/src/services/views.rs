@@ -131,6 +131,7 @@ pub(super) fn framework(view: FrameworkView) -> v1::FrameworkView {
         earmarked: Some(view.earmarked.into()),
         open_roles: view.open_roles.iter().map(ToString::to_string).collect(),
         hold_millis: millis(view.hold),
+        principal: view.principal.as_ref().map(ToString::to_string).unwrap_or_default(),
         overhead: Some(view.overhead.into()),
     }
 }

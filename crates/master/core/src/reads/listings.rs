@@ -164,6 +164,7 @@ pub(super) fn framework_view(state: &State, key: FrameworkKey) -> FrameworkView 
     FrameworkView {
         id: framework.record.id.clone(),
         info: framework.record.info.clone(),
+        principal: framework.record.principal.clone(),
         state: match (framework.record.removed, framework.session) {
             (true, _) => FrameworkState::Removed,
             (false, Some(_)) => FrameworkState::Connected,
