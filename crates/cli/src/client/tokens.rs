@@ -5,7 +5,9 @@ use std::time::Duration;
 use allot_json::{AgentCredential, Timestamp, Token};
 use allot_sdk::{Grant, Operator, Principal, RoleName, TokenKind, api};
 
-use super::output::{self, Column, Format};
+use super::output::{self, Format, Listing};
+use super::table::Column;
+use super::table::Keep::{Always, High, Low};
 
 const MAX_LIFETIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// A join token's default lifetime. It is short because anyone who has the token can add a machine,
@@ -14,7 +16,7 @@ const JOIN_TOKEN_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 /// `None` means until the token is revoked.
 #[derive(Clone, Copy)]
-pub struct Lifetime(Option<Duration>);
+pub struct Lifetime(pub Option<Duration>);
 
 #[derive(clap::Subcommand)]
 pub enum Operation {
@@ -47,7 +49,7 @@ pub enum Operation {
     #[command(after_help = "Examples:\n  allot token list\n  allot token list --agents --json")]
     List {
         #[command(flatten)]
-        format: Format,
+        listing: Listing,
         /// List the agents' own credentials instead
         #[arg(long)]
         agents: bool,
@@ -72,19 +74,36 @@ pub enum Operation {
     Whoami(Format),
 }
 
-fn lifetime(text: &str) -> Result<Duration, &'static str> {
+fn lifetime(text: &str) -> Result<Duration, String> {
     // In lower case, because humantime reads `5M` as five months.
-    let span = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok();
-    span.filter(|it| (Duration::from_millis(1)..=MAX_LIFETIME).contains(it)).ok_or(
-        "expected a duration with its unit, above zero and below 100 years, such as 12h or 90d",
-    )
+    let text = text.trim().to_ascii_lowercase();
+    let clock = allot_model::units::parse_clock(&text).transpose()?;
+    let span = clock.or_else(|| humantime::parse_duration(&text).ok());
+    span.filter(|it| (Duration::from_millis(1)..=MAX_LIFETIME).contains(it)).ok_or_else(|| {
+        "expected a duration with its unit, above zero and below 100 years, such as 12h or 90d"
+            .into()
+    })
 }
 
-fn lifetime_or_never(text: &str) -> Result<Lifetime, String> {
+pub fn lifetime_or_never(text: &str) -> Result<Lifetime, String> {
     if text.trim().eq_ignore_ascii_case("never") {
         return Ok(Lifetime(None));
     }
     lifetime(text).map(|span| Lifetime(Some(span))).map_err(|why| format!("{why}, or never"))
+}
+
+/// Says what a grant allows, as in `role users/alice; tasks run as alice`.
+pub fn rights(grant: &Grant) -> String {
+    if grant.kind != TokenKind::Framework {
+        return format!("{} token", grant.kind);
+    }
+    let noun = if grant.roles.len() == 1 { "role" } else { "roles" };
+    let roles = Vec::from_iter(grant.roles.iter().map(ToString::to_string)).join(", ");
+    let users = match &grant.task_users[..] {
+        [] => "each agent's default user".into(),
+        users => users.join(" or "),
+    };
+    format!("{noun} {roles}; tasks run as {users}")
 }
 
 /// Extracts the id, so that a whole token given by mistake is not sent or printed.
@@ -94,28 +113,28 @@ fn id_in(text: &str) -> String {
 }
 
 const TOKEN_COLUMNS: &[Column<Token>] = &[
-    ("ID", |it| it.id.clone()),
-    ("PRINCIPAL", |it| it.grant.principal.clone()),
-    ("KIND", |it| it.grant.kind.clone()),
-    ("ROLES", |it| it.grant.roles.join(",")),
-    ("TASK-USERS", |it| it.grant.task_users.join(",")),
-    ("STATE", |it| it.state.into()),
-    ("EXPIRES", |it| it.expires_at.map(Timestamp::to_the_second).unwrap_or_default()),
+    ("ID", Always, |it| it.id.clone()),
+    ("PRINCIPAL", Always, |it| it.grant.principal.clone()),
+    ("KIND", Always, |it| it.grant.kind.clone()),
+    ("ROLES", High, |it| it.grant.roles.join(",")),
+    ("TASK-USERS", Low, |it| it.grant.task_users.join(",")),
+    ("STATE", Always, |it| it.state.into()),
+    ("EXPIRES", High, |it| it.expires_at.map(Timestamp::to_the_second).unwrap_or_default()),
 ];
 
 const CREDENTIAL_COLUMNS: &[Column<AgentCredential>] = &[
-    ("HOSTNAME", |it| it.hostname.clone()),
-    ("AGENT", |it| it.agent_id.clone()),
-    ("JOINED", |it| it.created_at.to_the_second()),
-    ("JOIN-TOKEN", |it| it.join_token.clone().unwrap_or_default()),
-    ("STATE", |it| it.state.into()),
+    ("HOSTNAME", Always, |it| it.hostname.clone()),
+    ("AGENT", High, |it| it.agent_id.clone()),
+    ("JOINED", High, |it| it.created_at.to_the_second()),
+    ("JOIN-TOKEN", Low, |it| it.join_token.clone().unwrap_or_default()),
+    ("STATE", Always, |it| it.state.into()),
 ];
 
-async fn list_agent_credentials(operator: &Operator, format: Format) -> anyhow::Result<()> {
+async fn list_agent_credentials(operator: &Operator, listing: Listing) -> anyhow::Result<()> {
     let mut all: Vec<AgentCredential> =
         operator.agent_credentials().await?.into_iter().map(Into::into).collect();
     all.sort_by(|left, right| left.hostname.cmp(&right.hostname));
-    output::listing(format, &all, CREDENTIAL_COLUMNS)
+    output::listing(listing, &all, CREDENTIAL_COLUMNS)
 }
 
 fn report(token: Token) -> anyhow::Result<()> {
@@ -144,10 +163,12 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
             }
             output::line(token.reveal())
         }
-        Operation::List { format, agents: true } => list_agent_credentials(operator, format).await,
-        Operation::List { format, agents: false } => {
+        Operation::List { listing, agents: true } => {
+            list_agent_credentials(operator, listing).await
+        }
+        Operation::List { listing, agents: false } => {
             let tokens: Vec<Token> = operator.tokens().await?.into_iter().map(Into::into).collect();
-            output::listing(format, &tokens, TOKEN_COLUMNS)
+            output::listing(listing, &tokens, TOKEN_COLUMNS)
         }
         Operation::Revoke { id } => report(operator.revoke_token(&id_in(&id)).await?.into()),
         Operation::Expire { id, span } => {

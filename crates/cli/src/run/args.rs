@@ -131,6 +131,7 @@ impl Args {
         largest.command.env.insert("ALLOT_TASK_INDEX".into(), u128::MAX.to_string());
         largest.labels.insert(allot_jobs::PARTIAL_RUN_LABEL.into(), "true".into());
         largest.validate()?;
+        options.warn_of_mistakes(&task, Path::new(""), options::Given::AsFlags);
         let program_is_missing =
             task.image.is_none() && options::program_is_missing(&task.command, &task.files);
         let priority = options.priority;

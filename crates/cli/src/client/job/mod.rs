@@ -19,7 +19,7 @@ use self::follow::Goal;
 pub use self::latest::{Among, latest_task, step_of};
 pub use self::show::headline;
 use super::logs;
-use super::output::{self, Format};
+use super::output::{self, Format, Listing};
 use crate::failure::escaped;
 use crate::options;
 
@@ -58,10 +58,15 @@ pub enum Operation {
     },
     /// List the jobs
     #[command(after_help = "Examples:\n  allot job list --json")]
-    List(Format),
+    List(Listing),
     /// Show one job, with its instances or indices
     #[command(after_help = "Examples:\n  allot job status web")]
-    Status(Reading),
+    Status {
+        /// A job's name, a unique prefix of it, or OWNER/NAME
+        name: String,
+        #[command(flatten)]
+        listing: Listing,
+    },
     /// Print a job's stored definition, as a job file
     #[command(after_help = "Examples:\n  allot job show web\n  allot job show web --revision 3")]
     Show {
@@ -168,16 +173,16 @@ pub async fn operate(operator: &Operator, operation: Operation) -> anyhow::Resul
             options::check_upload(operator, &owner, &allot_jobs::templates_of(&file.spec)).await?;
             return plan::show(&file.spec, &plan, format);
         }
-        Operation::List(format) => return show::list(operator.jobs().await?, format),
-        Operation::Status(Reading { name, format }) => {
+        Operation::List(listing) => return show::list(operator, listing).await,
+        Operation::Status { name, listing } => {
             let job = operator.job(&name).await?;
-            let waits = if format.json { None } else { why_waiting(operator, &job).await };
+            let waits = if listing.json { None } else { why_waiting(operator, &job).await };
             let name = if name.contains('/') {
                 allot_jobs::qualified_name(&job)
             } else {
                 job.name.clone()
             };
-            return show::status(job, &name, waits, format);
+            return show::status(job, &name, waits, listing);
         }
         Operation::Show { job: Reading { name, format }, revision } => {
             return show::definition(&operator.job_definition(&name, revision).await?, format);

@@ -3,9 +3,12 @@
 use allot_json::job::{Endpoint, Instance, Job, Ranges, RevisionIndices, Run, Step, state_word};
 use allot_json::non_empty;
 use allot_model::display::{brief, counted, range};
-use allot_sdk::api;
+use allot_sdk::{Operator, api};
 
-use crate::client::output::{self, Column, Format};
+use crate::client::gpus;
+use crate::client::output::{self, Format, Listing};
+use crate::client::table::Column;
+use crate::client::table::Keep::{Always, High, IfAny, Low, SpareText, Text};
 
 /// The most instances in the table, and the most index ranges in one line. Failed indices are
 /// always listed in full, so that they can be passed to `--indices`.
@@ -13,44 +16,45 @@ const ROWS: usize = 50;
 const RANGES: usize = 20;
 
 const JOB_COLUMNS: &[Column<Job>] = &[
-    ("NAME", |it| it.name.clone()),
-    ("OWNER", |it| it.owner.clone().unwrap_or_default()),
-    ("KIND", |it| it.kind.clone()),
-    ("STATE", |it| it.state.clone()),
-    ("ROLE", |it| it.role.clone()),
-    ("REVISION", |it| it.revision.to_string()),
-    ("PROGRESS", |it| it.summary.clone()),
+    ("NAME", Always, |it| it.name.clone()),
+    ("OWNER", High, |it| it.owner.clone().unwrap_or_default()),
+    ("KIND", High, |it| it.kind.clone()),
+    ("STATE", Always, |it| it.state.clone()),
+    ("ROLE", Low, |it| it.role.clone()),
+    ("REVISION", Low, |it| it.revision.to_string()),
+    ("GPUS", IfAny, |it| it.resources.text("gpus")),
+    ("PROGRESS", Text, |it| it.summary.clone()),
 ];
 
 const RUN_COLUMNS: &[Column<Run>] = &[
-    ("RUN", |it| it.number.to_string()),
-    ("STATE", |it| it.state.clone()),
-    ("STARTED", |it| it.started_at.with_age()),
-    ("SUCCEEDED", |it| it.succeeded_count.to_string()),
-    ("FAILED", |it| it.failed_count.to_string()),
-    ("RAN UNDER", revisions_text),
+    ("RUN", Always, |it| it.number.to_string()),
+    ("STATE", Always, |it| it.state.clone()),
+    ("STARTED", High, |it| it.started_at.with_age()),
+    ("SUCCEEDED", Always, |it| it.succeeded_count.to_string()),
+    ("FAILED", Always, |it| it.failed_count.to_string()),
+    ("RAN UNDER", SpareText, revisions_text),
 ];
 
 const STEP_COLUMNS: &[Column<Step>] = &[
-    ("STEP", |it| it.name.clone()),
-    ("STATE", |it| it.run.state.clone()),
-    ("AFTER", |it| joined(&it.after)),
-    ("SUCCEEDED", |it| format!("{} of {}", it.run.succeeded_count, it.run.count)),
-    ("FAILED", |it| it.run.failed_count.to_string()),
+    ("STEP", Always, |it| it.name.clone()),
+    ("STATE", Always, |it| it.run.state.clone()),
+    ("AFTER", High, |it| joined(&it.after)),
+    ("SUCCEEDED", Always, |it| format!("{} of {}", it.run.succeeded_count, it.run.count)),
+    ("FAILED", Always, |it| it.run.failed_count.to_string()),
 ];
 
 const INSTANCE_COLUMNS: &[Column<Instance>] = &[
-    ("INDEX", |it| {
+    ("INDEX", Always, |it| {
         it.step.as_ref().map_or(it.index.to_string(), |step| format!("{step}.{}", it.index))
     }),
-    ("STATE", |it| {
+    ("STATE", Always, |it| {
         let marks = [it.outdated.then_some("outdated"), it.moving.then_some("moving")];
         joined([&*it.state].into_iter().chain(marks.into_iter().flatten()))
     }),
-    ("AGENT", |it| it.hostname.clone().unwrap_or_default()),
-    ("PORTS", |it| joined(&it.ports)),
-    ("FAILURES", |it| it.failures.to_string()),
-    ("TASK", |it| it.task_id.clone().unwrap_or_default()),
+    ("AGENT", High, |it| it.hostname.clone().unwrap_or_default()),
+    ("PORTS", High, |it| joined(&it.ports)),
+    ("FAILURES", High, |it| it.failures.to_string()),
+    ("TASK", Always, |it| it.task_id.clone().unwrap_or_default()),
 ];
 
 fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
@@ -64,9 +68,9 @@ pub fn headline(view: &api::JobView) -> String {
     format!("{} {verb} {}: {}", view.name, state_word(view.state()).replace('_', " "), view.summary)
 }
 
-pub fn list(views: Vec<api::JobView>, format: Format) -> anyhow::Result<()> {
-    let jobs: Vec<Job> = views.into_iter().map(Into::into).collect();
-    output::listing(format, &jobs, JOB_COLUMNS)
+pub async fn list(operator: &Operator, listing: Listing) -> anyhow::Result<()> {
+    let jobs: Vec<Job> = operator.jobs().await?.into_iter().map(Into::into).collect();
+    gpus::listing(operator, listing, &jobs, JOB_COLUMNS).await
 }
 
 fn all_ranges(ranges: &[[u64; 2]]) -> String {
@@ -120,11 +124,11 @@ pub fn status(
     view: api::JobView,
     name: &str,
     waits: Option<String>,
-    format: Format,
+    listing: Listing,
 ) -> anyhow::Result<()> {
     let commands = allot_jobs::next_commands(&view, name);
     let job = Job::from(view);
-    if format.json {
+    if listing.json {
         return output::json(&job);
     }
     let next_run = job
@@ -161,16 +165,16 @@ pub fn status(
     output::table(facts.chain(commands).map(|(label, text)| [label.into(), text]))?;
     if !steps.is_empty() {
         output::line("")?;
-        output::listing(format, steps, STEP_COLUMNS)?;
+        output::listing(listing, steps, STEP_COLUMNS)?;
     }
     if job.runs.len() > usize::from(job.schedule.is_none()) {
         output::line("")?;
-        output::listing(format, &job.runs, RUN_COLUMNS)?;
+        output::listing(listing, &job.runs, RUN_COLUMNS)?;
     }
     let (shown, rest) = job.instances.split_at(job.instances.len().min(ROWS));
     if !shown.is_empty() {
         output::line("")?;
-        output::listing(format, shown, INSTANCE_COLUMNS)?;
+        output::listing(listing, shown, INSTANCE_COLUMNS)?;
     }
     if rest.is_empty() {
         Ok(())
