@@ -267,7 +267,8 @@ impl Jobs {
             if matches!(change, JobChange::Restart(_) | JobChange::ResumeRun(_)) {
                 let name = name.clone();
                 let tasks = self.read(&caller, &owner, move |it, _| it.tasks_of(&name)).await?;
-                self.check_secrets(&caller, &owner, tasks).await?;
+                self.check_secrets(&caller, &owner, tasks.clone()).await?;
+                self.check_content(&caller, &owner, tasks).await?;
             }
             self.provide_volumes_for_change(&caller, &owner, &name, change).await?;
             self.write(&owner, move |scheduler, now| {

@@ -40,7 +40,7 @@ pub use owners::Cluster;
 pub use placements::PlacementLookup;
 pub use scheduler::{archive_entries, parts};
 pub use service::Submitter;
-pub use spec::{Trigger, check, default_hook_task, templates_of};
+pub use spec::{STEPS, Trigger, check, default_hook_task, templates_of};
 
 /// The label that names a task's step. A notification's task has `on_failure` or `on_success` there.
 pub const STEP_LABEL: &str = "step";

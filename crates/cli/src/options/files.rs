@@ -10,9 +10,6 @@ use allot_model::{Command, File, Invalid, Source, limits};
 use super::content;
 use super::values::SHELL;
 
-/// If a task needs stored content anyway, only files up to this size travel with it.
-const SMALL_FILE: u64 = (limits::PAYLOAD_BYTES / limits::FILES) as u64;
-
 /// Reads `SOURCE[,OPTION]...`.
 pub fn fetch(text: &str) -> Result<File, String> {
     let mut parts = text.split(',');
@@ -52,7 +49,7 @@ pub fn fetch(text: &str) -> Result<File, String> {
 }
 
 /// A relative path in its plain form: `./a//b` is `a/b`. `None` if it could leave the sandbox.
-fn inside(path: &str) -> Option<String> {
+pub(super) fn inside(path: &str) -> Option<String> {
     let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
     (!path.starts_with('/') && !parts.contains(&"..")).then(|| parts.join("/"))
 }
@@ -68,7 +65,7 @@ fn is_above(file: &File, path: &str) -> bool {
 }
 
 /// What an archive holds is unknown until the agent unpacks it.
-fn may_contain(files: &[File], path: &str) -> bool {
+pub(super) fn may_contain(files: &[File], path: &str) -> bool {
     contains(files, path) || files.iter().any(|file| is_above(file, path))
 }
 
@@ -84,12 +81,15 @@ pub fn program_is_missing(command: &Command, files: &[File]) -> bool {
 ///
 /// With an image, a program such as `./run.sh` is taken to be the image's unless it exists here. If
 /// it does, it is sent, and the command starts in the sandbox.
+///
+/// At most `inline_bytes` travel with the task.
 pub fn gather(
     fetched: impl IntoIterator<Item = File>,
     sent: &[String],
     command: &mut Command,
     has_image: bool,
     directory: &Path,
+    inline_bytes: usize,
 ) -> Result<Vec<File>, Invalid> {
     let mut sandbox = Sandbox { files: Vec::new(), sent: Vec::new(), directory };
     for file in fetched {
@@ -105,7 +105,7 @@ pub fn gather(
         sandbox.send_programs(&command.argv).map_err(|why| why.about("command"))?;
         command.cwd = has_image.then(|| ".".into());
     }
-    sandbox.read().map_err(|why| why.about("files"))
+    sandbox.read(inline_bytes as u64).map_err(|why| why.about("files"))
 }
 
 /// The command's program. For a line for the shell, that is the line's first word.
@@ -205,14 +205,14 @@ impl Sandbox<'_> {
 
     /// Plain files that together fit travel with the task, which agents of any release can then run.
     /// Otherwise all but the smallest are hashed, to be stored by the masters.
-    fn read(mut self) -> Result<Vec<File>, Invalid> {
+    fn read(mut self, most: u64) -> Result<Vec<File>, Invalid> {
         Invalid::unless_within("files", self.sent.len(), limits::FILES)?;
         let size = |it: &Sent| if it.metadata.is_file() { it.metadata.len() } else { u64::MAX };
         let total = self.sent.iter().map(size).fold(0, u64::saturating_add);
-        let most = limits::PAYLOAD_BYTES as u64;
+        let small = most / limits::FILES as u64;
         for sent in &self.sent {
             let here = self.directory.join(&sent.path);
-            self.files[sent.index].source = if total <= most || size(sent) <= SMALL_FILE {
+            self.files[sent.index].source = if total <= most || size(sent) <= small {
                 let mut bytes = Vec::new();
                 let read =
                     fs::File::open(here).and_then(|it| it.take(most + 1).read_to_end(&mut bytes));
@@ -234,8 +234,15 @@ mod tests {
     fn a_local_program_is_sent_whether_the_command_is_a_list_or_a_line() {
         let sent = |argv: &[&str]| {
             let here = Path::new(env!("CARGO_MANIFEST_DIR"));
-            let files =
-                gather([], &[], &mut Command::new(argv.iter().copied()), false, here).unwrap();
+            let files = gather(
+                [],
+                &[],
+                &mut Command::new(argv.iter().copied()),
+                false,
+                here,
+                limits::PAYLOAD_BYTES,
+            )
+            .unwrap();
             files.into_iter().map(|file| file.path).collect::<Vec<_>>()
         };
         assert_eq!(sent(&["./Cargo.toml", "x"]), ["Cargo.toml"]);
@@ -254,7 +261,14 @@ mod tests {
         }
         let stored = |paths: &[&str], program: &str| {
             let paths = Vec::from_iter(paths.iter().map(ToString::to_string));
-            let files = gather([], &paths, &mut Command::new([program]), false, here.path());
+            let files = gather(
+                [],
+                &paths,
+                &mut Command::new([program]),
+                false,
+                here.path(),
+                limits::PAYLOAD_BYTES,
+            );
             let files = files.unwrap().into_iter();
             Vec::from_iter(files.map(|it| format!("{} {}", it.path, it.stored().is_some())))
         };

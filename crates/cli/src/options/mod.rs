@@ -4,6 +4,7 @@
 
 mod content;
 mod files;
+mod hints;
 mod output;
 mod values;
 
@@ -19,6 +20,7 @@ use serde::Deserialize;
 
 pub use self::content::{check_upload, upload};
 pub use self::files::program_is_missing;
+pub use self::hints::Given;
 use self::values::{
     CommandLine, Condition, Cpus, Disk, Fetch, Gpus, HostMount, Login, Mem, Ports, ResourceList,
     Secret, Text, Volume,
@@ -137,6 +139,17 @@ impl TaskOptions {
     /// The checked template. It hashes the files to send, and [`upload`] sends them. Relative paths
     /// start at `directory`.
     pub fn template(&self, directory: &Path) -> Result<TaskTemplate, Invalid> {
+        self.template_among(1, directory)
+    }
+
+    /// Like `template`, for one of so many templates that are stored together. They share the room
+    /// for files that travel with a task.
+    pub fn template_among(
+        &self,
+        templates: usize,
+        directory: &Path,
+    ) -> Result<TaskTemplate, Invalid> {
+        let inline_bytes = limits::PAYLOAD_BYTES / templates;
         let Self {
             resources,
             env,
@@ -194,7 +207,14 @@ impl TaskOptions {
         let output = output.map(|pattern| output::absolute(&pattern, directory));
         let template = TaskTemplate {
             resources: resources.resources()?,
-            files: files::gather(fetched, &files, &mut command, image.is_some(), directory)?,
+            files: files::gather(
+                fetched,
+                &files,
+                &mut command,
+                image.is_some(),
+                directory,
+                inline_bytes,
+            )?,
             image,
             mounts: volumes.into_iter().map(|it| it.0).chain(mounts).collect(),
             secrets: secrets.into_iter().map(|it| it.0).collect(),

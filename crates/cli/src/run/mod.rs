@@ -179,7 +179,7 @@ async fn supervise(start: Start, quiet: bool, signals: &mut StopSignals) -> anyh
 
     let why = waiting::explain(operator.clone(), framework.id().clone(), console.clone());
     let explainer = tokio::spawn(why);
-    let pulls = spec.task.image.is_some().then(|| {
+    let pulls = (spec.task.image.is_some() || spec.task.needs().content).then(|| {
         tokio::spawn(image::show_pulls(operator.clone(), framework.id().clone(), console.clone()))
     });
     let has_pipe = spec.task.stdin == Stdin::Pipe;

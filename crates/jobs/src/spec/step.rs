@@ -5,7 +5,8 @@ use allot_sdk::{Constraint, Invalid, TaskTemplate, api, limits, suggestion};
 
 use super::{FAILED_INDICES, INDICES, Trigger, at_least_one, check_name};
 
-const STEPS: usize = 32;
+/// The most steps of one job.
+pub const STEPS: usize = 32;
 /// The most tasks of a run that wait for resources or for their backoff to end.
 const MAX_QUEUED: u64 = 1000;
 

@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use super::keys::{self, ALL_KINDS, Key};
 use super::{index_ranges, sections};
-use crate::options::{InstanceVolume, TaskOptions, TimeSpan};
+use crate::options::{Given, InstanceVolume, TaskOptions, TimeSpan};
 use crate::toml_file::{Document, Scalar, TomlFile, keys_of};
 
 #[derive(Deserialize)]
@@ -172,9 +172,11 @@ fn optional_millis(span: Option<TimeSpan>) -> Option<u64> {
     span.map(|span| millis(span.0))
 }
 
-/// The task that a document describes, with its priority and its constraints.
+/// The task that a document describes, with its priority and its constraints. `job` is the whole
+/// file.
 pub(super) fn task(
     document: &Document,
+    job: &Document,
     directory: &Path,
 ) -> anyhow::Result<(TaskTemplate, i32, Vec<api::Constraint>)> {
     let options = TaskOptions::from_file(document)?;
@@ -182,8 +184,11 @@ pub(super) fn task(
         let located = document.error(why.field().unwrap_or("command"), &why).to_string();
         anyhow::Error::new(why).context(located)
     };
-    let template = options.template(directory).map_err(located)?;
+    // This does not depend on the number of steps, or a new step would change the others' files.
+    let templates = if job.get("steps").is_some() { sections::MOST_TASKS } else { 1 };
+    let template = options.template_among(templates, directory).map_err(located)?;
     let constraints = options.constraints().map_err(located)?;
+    options.warn_of_mistakes(&template, directory, Given::InJobFile);
     Ok((template, options.priority, constraints.into_iter().map(Into::into).collect()))
 }
 
@@ -203,7 +208,7 @@ fn spec<'a>(document: &'a Document<'a>, directory: &Path) -> anyhow::Result<api:
             .get("command")
             .or(document.get("image"))
             .ok_or_else(|| missing(document, "command", "[\"echo\", \"hello\"]"))?;
-        let (template, priority, constraints) = task(document, directory)?;
+        let (template, priority, constraints) = task(document, document, directory)?;
         own = api::JobSpec { task: Some(template.into()), priority, constraints, ..own };
     }
     Ok(api::JobSpec {

@@ -18,6 +18,8 @@ use super::keys::{self, Key};
 use crate::options::TaskOptions;
 use crate::toml_file::{Document, Entry, Value, entries, keys_of, normalised};
 
+/// The most steps and notifications of one job.
+pub const MOST_TASKS: usize = allot_jobs::STEPS + Trigger::ALL.len();
 /// A step's value for one of these keys adds to the job's. For any other key it replaces the job's.
 const ADDED_TABLES: [&str; 3] = ["env", "labels", "max_per"];
 const ADDED_LISTS: [&str; 6] = ["files", "fetch", "volumes", "mounts", "secrets", "constraints"];
@@ -119,7 +121,7 @@ pub fn steps<'a>(job: &'a Document<'a>, directory: &Path) -> anyhow::Result<Vec<
             bail!("{}: [{header}] has no command", job.file.place(entry.offset));
         }
         let StepKeys { after, count } = section.deserialize()?;
-        let (task, priority, constraints) = task(&section, directory)?;
+        let (task, priority, constraints) = task(&section, job, directory)?;
         steps.push(api::JobStep {
             name: entry.key.into(),
             // A forgotten `after` must not let a step read what the one above has yet to write.
@@ -157,7 +159,7 @@ pub fn hook<'a>(
         table.insert(Spanned::new(span, "command".into()), command);
     }
 
-    let (mut task, _, constraints) = task(&section, directory)?;
+    let (mut task, _, constraints) = task(&section, job, directory)?;
     if webhook.is_some() {
         task.command.argv.clear();
     }
