@@ -1,5 +1,7 @@
 """The pages that read the archive."""
 
+from datetime import UTC, datetime, timedelta
+
 import pytest
 from playwright.sync_api import Page, expect
 
@@ -64,6 +66,7 @@ def test_history_filters_by_time_reason_and_exit_code_and_has_pages(
     page.get_by_role("button", name="Apply").click()
     expect(rows).to_have_count(1)
     expect(rows).to_have_attribute("data-key", three)
+    hour_ago = f"{datetime.now(UTC) - timedelta(hours=1):%Y-%m-%dT%H:%M}"
     for query, count in [
         ("state=failed&reason=exited&agent=one", 2),
         ("role=eng", 1),
@@ -71,6 +74,9 @@ def test_history_filters_by_time_reason_and_exit_code_and_has_pages(
         ("reason=out_of_memory", 0),
         ("until=1h", 0),
         ("since=2999-01-01", 0),
+        # The same time of day is an hour ago in one zone, and hours ahead in the other.
+        (f"job=three&since={hour_ago}", 1),
+        (f"job=three&since={hour_ago}&zone=America/New_York", 0),
     ]:
         response = page.goto(forgetful.url(f"history?{query}"))
         assert response and (response.status, rows.count()) == (200, count), query
@@ -111,8 +117,12 @@ def test_a_run_has_a_page_after_its_job_is_removed_and_the_master_restarted(
     page.get_by_role("link", name="Only the failed").click()
     expect(page.locator("#tasks tbody tr")).to_have_count(1)
 
-    gone = page.request.get(forgetful.url("jobs/sweep"))
-    assert (gone.status, 'href="/ui/history/sweep"' in gone.text()) == (404, True)
+    expect(page.locator(".grid .good")).to_have_text(["0", "1", "3"])
+
+    page.goto(forgetful.url("history"))
+    page.get_by_role("link", name="run 1").first.click()
+    page.get_by_role("link", name="2 failed").click()
+    expect(page.locator("#attempts tbody tr")).to_contain_text(["exit code 1"])
     page.goto(forgetful.url("events?kind=job"))
     expect(page.locator("#table .badge")).to_have_text(["run failed", "run started"])
 
@@ -126,9 +136,8 @@ def test_an_archived_task_keeps_its_page_and_says_why_its_files_went(
     page.goto(forgetful.url(f"tasks/{bad}"))
     expect(page.locator("#notices")).to_have_text("Failed. Exited with code 3.")
     expect(page.locator("#stdout")).to_have_text(MARKUP)
-    gone = page.request.get(forgetful.url("frameworks/bad"))
-    assert (gone.status, 'href="/ui/history/bad"' in gone.text()) == (404, True)
-    page.goto(forgetful.url("history/bad"))
+    page.locator("#facts").get_by_role("link", name="bad", exact=True).click()
+    expect(page.locator("#notices")).to_contain_text("This is its history")
     expect(page.locator("#summary")).to_contain_text("1 task: 1 failed")
 
     # The archive fetches the output in the background. That shows only without the agent.
@@ -152,8 +161,8 @@ def test_a_frameworks_token_cannot_read_anothers_archived_output(bare: Cluster, 
     bare.secure()
     bare.flags.append("--task-history=3")
     bare.start_master()
-    bare.start_agent("one", token=bare.allot("token", "create", "agents", "--kind=agent"))
-    owner, other = (bare.allot("token", "create", it, "--kind=framework") for it in ("ann", "bob"))
+    bare.start_agent("one", token=bare.token("agents", "agent"))
+    owner, other = (bare.token(it, "framework") for it in ("ann", "bob"))
     task = run_to_end(bare, "private", "echo said-$((6 * 7)); exit 1", token=owner)
     forget(bare, task, token=owner)
 

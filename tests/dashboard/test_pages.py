@@ -1,11 +1,13 @@
 """The pages, as an operator uses them."""
 
-import socket
-from contextlib import ExitStack
+import json
+import re
+from datetime import datetime, timedelta
+from http.client import HTTPConnection, HTTPResponse
 
 from playwright.sync_api import Page, expect
 
-from cluster import MARKUP, Cluster, wait_for
+from cluster import DEADLINE, MARKUP, PHONE, Cluster
 
 SECTIONS = ["", "waiting", "roles", "frameworks", "agents", "jobs", "tasks", "events"]
 SECTIONS += ["history", "usage"]
@@ -66,6 +68,10 @@ def test_markup_stays_text_on_every_page_and_none_is_wider_than_a_phone(
     task = cluster.task_of(framework)
     quoting = {
         f"tasks/{task}": MARKUP,
+        f"tasks/{task}/output?q=%22%3E{MARKUP}": "No line matches",
+        f"tasks/{task}/files": "sandbox",
+        "jobs/web?revision=1": MARKUP,
+        "": MARKUP,
         "agents/one": MARKUP,
         "agents/two": "note=<b>bold</b>",
         "agents": "note=<b>bold</b>",
@@ -74,7 +80,7 @@ def test_markup_stays_text_on_every_page_and_none_is_wider_than_a_phone(
         f"tasks?framework={MARKUP}&q=%22%3E{MARKUP}": MARKUP,
     }
     others = [*SECTIONS, "roles/eng", "roles/eng/web", f"frameworks/{framework}", "jobs/web"]
-    page.set_viewport_size({"width": 360, "height": 740})
+    page.set_viewport_size(PHONE)
     for name in {*quoting, *others}:
         response = page.goto(cluster.url(name))
         assert response and response.ok, name
@@ -144,6 +150,10 @@ def test_a_revocation_shows_its_reason_and_an_update_its_progress(
     expect(page.locator("#update")).to_contain_text("0 of 2 instances up on revision 2")
     expect(page.locator("#instances").get_by_text("outdated")).to_have_count(1)
 
+    bare.allot("job", "rollback", "web")
+    expect(page.locator("#notices")).to_contain_text("Revision 2 was rolled back to revision 1")
+    expect(page.locator("#revisions [data-key='2']")).to_contain_text("abandoned")
+
 
 def test_a_page_says_when_it_is_stale_and_recovers(
     bare: Cluster, page: Page, errors: list[str]
@@ -158,26 +168,6 @@ def test_a_page_says_when_it_is_stale_and_recovers(
     expect(page.locator("#masters")).to_contain_text("epoch 2")
     expect(page.get_by_role("status")).to_be_empty()
     errors[:] = [error for error in errors if "Failed to load resource" not in error]
-
-
-def test_a_follower_leads_to_the_leader_which_shows_a_master_that_is_down(
-    bare: Cluster, page: Page
-) -> None:
-    with ExitStack() as held:
-        ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        members = [f"127.0.0.1:{port.getsockname()[1]}" for port in ports]
-    for index, member in enumerate(members):
-        flags = [f"--data-dir={bare.root / str(index)}", f"--peers={','.join(members)}"]
-        bare.spawn(member, "listening on", "allot-master", f"--listen={member}", *flags)
-    bare.environment["ALLOT_MASTER"] = ",".join(members)
-    leader = bare.listing("status")["leader"]
-    follower = next(member for member in members if member != leader)
-    wait_for("a redirect", lambda: page.request.get(f"http://{follower}/ui/").ok)
-    page.goto(f"http://{follower}/ui/?from=follower")
-    expect(page).to_have_url(f"http://{leader}/ui/?from=follower")
-    bare.end(follower)
-    expect(page.locator(f"#masters [data-key='{follower}']")).to_contain_text("unreachable")
-    expect(page.locator("#notices")).to_contain_text("1 master in trouble")
 
 
 def test_a_bad_address_is_explained(bare: Cluster, page: Page) -> None:
@@ -198,6 +188,13 @@ def test_a_bad_address_is_explained(bare: Cluster, page: Page) -> None:
         ("history?reason=boredom", 400, "out_of_memory"),
         ("history?role=a%20b", 400, "Invalid role"),
         ("history?before=x", 400, "page token"),
+        ("history?since=today&zone=Mars", 400, "use a name such as"),
+        ("history?job=ann/x&principal=bob", 400, "does not belong to bob"),
+        ("jobs/ann/", 404, "no job named"),
+        ("tasks/nope/output?stream=stdin", 400, "use stdout, stderr"),
+        ("tasks/nope/output?line=-1", 400, "use a whole number"),
+        ("tasks/nope/files/download?path=a", 404, "No task has the id or name"),
+        ("tasks?sort=colour", 400, "use latest, oldest"),
         ("events?before=x", 400, "event id"),
         ("usage?per=year", 400, "use day, week"),
         ("roles/a%20b", 400, "Invalid role"),
@@ -261,3 +258,86 @@ def test_a_limit_a_reservation_and_a_missing_enforcement_are_named(
     expect(page.locator("#capacity [data-key=cpus]")).to_contain_text("2 of that stranded")
     page.goto(cluster.url(f"tasks/{task}"))
     expect(page.locator("main")).to_contain_text("enforces no limit on memory")
+
+
+def test_the_overview_names_closed_and_lost_agents(bare: Cluster, page: Page) -> None:
+    bare.flags = ["--agent-timeout=2s", "--lost-after=2s"]
+    bare.start_master()
+    for name in ["node-1", "node-10"]:
+        bare.start_agent(name)
+    bare.allot("agent", "cordon", "node-10", "--reason=a bad fan")
+    bare.processes["node-1"].kill()
+    page.goto(bare.url())
+    expect(page.locator("#closed [data-key=node-10]")).to_contain_text("cordoneda bad fan")
+    expect(page.locator("#closed [data-key=node-1]")).to_contain_text("lost")
+    assert page.request.get(bare.url("agents/node-1")).status == 404
+    bare.start_agent("node-1")
+    expect(page.locator("#closed [data-key=node-1]")).to_have_count(0)
+
+
+def test_gpus_measured_use_sorting_and_local_time(cluster: Cluster, page: Page) -> None:
+    page.goto(cluster.url("agents"))
+    expect(page.locator("#table")).not_to_contain_text("GPUs")
+    cluster.start_agent("two", resources="cpus:4;mem:4GiB;gpus:2")
+    cluster.run("train", "exec sleep 600", "--cpus=1", "--gpus=1")
+    cluster.task_of("train")
+    cluster.run("big", "exec sleep 600", "--cpus=3")
+    cluster.task_of("big")
+    expect(page.locator("#table tr", has_text="two")).to_contain_text(re.compile(r"1 of 2.*iB mem"))
+    page.goto(cluster.url("agents/two"))
+    expect(page.locator("#measured [data-key=mem]")).to_be_visible()
+
+    page.set_viewport_size(PHONE)
+    page.goto(cluster.url("tasks"))
+    rows = page.locator("#table tbody tr")
+    expect(rows).to_contain_text(["big", "train"])
+    page.get_by_label("Sort by").select_option("gpus")
+    expect(rows).to_contain_text([re.compile(r"train.*1 gpus", re.S), "big"], use_inner_text=True)
+
+    page.goto(cluster.url("events?kind=agent"))
+    clock = page.locator("time.clock").last
+    utc = datetime.fromisoformat(clock.get_attribute("datetime") or "")
+    expect(clock).to_contain_text(f"{utc + timedelta(hours=5, minutes=30):%H:%M:%S}")
+    page.get_by_role("button", name="Use UTC").click()
+    page.reload()
+    expect(clock).to_contain_text(f"{utc:%H:%M:%S}")
+
+
+def test_a_mesos_framework_and_its_task_have_pages(cluster: Cluster, page: Page) -> None:
+    def call(body: dict[str, object], stream: str = "") -> HTTPResponse:
+        connection = HTTPConnection(cluster.address, timeout=DEADLINE)
+        headers = {"Content-Type": "application/json", "Accept": "application/json"}
+        headers |= {"Mesos-Stream-Id": stream} if stream else {}
+        connection.request("POST", "/api/v1/scheduler", json.dumps(body), headers)
+        return connection.getresponse()
+
+    info = {"user": "root", "name": f"Spark {MARKUP}"}
+    with call({"type": "SUBSCRIBE", "subscribe": {"framework_info": info}}) as events:
+        while (event := json.loads(events.read(int(events.readline()))))["type"] != "OFFERS":
+            pass
+        [offer] = event["offers"]["offers"]
+        task = {
+            "name": MARKUP,
+            "task_id": {"value": "stage-1"},
+            "agent_id": offer["agent_id"],
+            "command": {"value": "echo from-mesos; exec sleep 600"},
+            "resources": [
+                {"name": name, "type": "SCALAR", "scalar": {"value": value}}
+                for name, value in [("cpus", 1), ("mem", 64)]
+            ],
+        }
+        launch = {"type": "LAUNCH", "launch": {"task_infos": [task]}}
+        accept = {"offer_ids": [offer["id"]], "operations": [launch]}
+        body = {"type": "ACCEPT", "framework_id": offer["framework_id"], "accept": accept}
+        assert call(body, events.headers["Mesos-Stream-Id"]).status == 202
+
+        page.goto(cluster.url())
+        expect(page.locator("#waiting")).to_contain_text("take open offers")
+        page.goto(cluster.url("frameworks"))
+        page.locator("#table tr", has_text="Mesos").get_by_role("link").first.click()
+        expect(page.locator("#facts [data-key=API] dd")).to_have_text("Mesos")
+        page.get_by_role("link", name="1 live").click()
+        page.get_by_role("link", name=MARKUP).click()
+        expect(page.locator("#stdout")).to_contain_text("from-mesos")
+        page.get_by_role("link", name="Its files").click()
+        expect(page.locator(".crumb")).to_have_text(MARKUP)

@@ -1,36 +1,22 @@
 """Signing in, and what the cookie does and does not open."""
 
-import pytest
+import re
+import time
+
 from playwright.sync_api import Page, expect
 
-from cluster import Cluster
-
-
-@pytest.fixture
-def secured(bare: Cluster) -> Cluster:
-    bare.secure()
-    bare.start_master()
-    return bare
-
-
-def token(cluster: Cluster, name: str, kind: str) -> str:
-    return cluster.allot("token", "create", name, f"--kind={kind}")
-
-
-def sign_in(page: Page, text: str) -> None:
-    page.get_by_label("Token").fill(text)
-    page.keyboard.press("Enter")
+from cluster import Cluster, session_cookie, sign_in, wait_for
 
 
 def test_a_token_signs_in_until_sign_out_or_its_end(
     secured: Cluster, page: Page, errors: list[str]
 ) -> None:
-    reader, wanted = token(secured, "reader", "read-only"), secured.url("tasks?q=a&state=live")
+    reader, wanted = secured.token("reader", "read-only"), secured.url("tasks?q=a&state=live")
     page.goto(wanted)
     for wrong, why in [
         (reader[:20], "malformed or cut short"),
         (f"allot.{'0' * 12}.{'0' * 48}", "does not know the token"),
-        (token(secured, "agents", "agent"), "kind agent may not"),
+        (secured.token("agents", "agent"), "kind agent may not"),
     ]:
         sign_in(page, wrong)
         expect(page.get_by_role("alert")).to_contain_text(why)
@@ -39,7 +25,7 @@ def test_a_token_signs_in_until_sign_out_or_its_end(
     expect(page).to_have_url(wanted)
     expect(page.get_by_role("banner")).to_contain_text("reader")
 
-    [cookie] = page.context.cookies()
+    cookie = session_cookie(page)
     assert (cookie["httpOnly"], cookie["secure"], cookie["sameSite"]) == (True, True, "Strict")
     assert reader.split(".")[2] not in cookie["value"]
 
@@ -51,24 +37,62 @@ def test_a_token_signs_in_until_sign_out_or_its_end(
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_label("Token")).to_be_visible()
     assert page.context.cookies() == []
+    expect(page.locator("#ended")).to_be_hidden()
     sign_in(page, reader)
     expect(page.get_by_role("heading", name="Overview")).to_be_visible()
     secured.allot("token", "revoke", reader.split(".")[1])
-    expect(page.get_by_label("Token")).to_be_visible()
+    expect(page.get_by_role("status")).to_contain_text("its token has expired or was revoked")
 
-    brief = token(secured, "brief", "read-only")
+    brief = secured.token("brief", "read-only")
     sign_in(page, brief)
     expect(page.get_by_role("heading", name="Overview")).to_be_visible()
     secured.allot("token", "expire", brief.split(".")[1], "--in=1s")
-    expect(page.get_by_label("Token")).to_be_visible()
+    expect(page.get_by_role("status")).to_contain_text("its token has expired or was revoked")
+
+    # The next morning, the browser has dropped the cookie and kept its receipt.
+    page.context.clear_cookies(name="__Host-allot")
+    page.clock.set_fixed_time(time.time() + 13 * 3600)
+    page.goto(wanted)
+    expect(page.get_by_role("status")).to_contain_text("Your sign-in expired at")
+
+
+def test_a_page_follows_the_leader_to_another_hostname_and_stays_signed_in(
+    bare: Cluster, page: Page, errors: list[str]
+) -> None:
+    members = bare.start_group()
+    reader = bare.token("reader", "read-only")
+    first = bare.listing("status")["leader"]
+    follower = next(member for member in members if member != first)
+    wait_for("a redirect", lambda: page.request.get(f"https://{follower}/ui/").ok)
+    page.goto(f"https://{follower}/ui/?from=follower")
+    sign_in(page, reader)
+    expect(page).to_have_url(f"https://{first}/ui/?from=follower")
+    until = session_cookie(page)["expires"]
+
+    bare.processes[first].kill()
+    bare.end(first)
+    expect(page.locator(f"#masters [data-key='{first}']")).to_contain_text("unreachable")
+    expect(page.locator("#notices")).to_contain_text("1 master in trouble")
+    second = bare.listing("status")["leader"]
+    expect(page).to_have_url(f"https://{second}/ui/?from=follower")
+    expect(page.get_by_role("banner")).to_contain_text("reader")
+    assert abs(session_cookie(page)["expires"] - until) < 5
+
+    # So does a page that does not refresh itself.
+    bare.start_member(first)
+    page.goto(f"https://{second}/ui/history?job=x")
+    bare.end(second)
+    expect(page).to_have_url(re.compile(rf"https://(?!{second})[^/]+/ui/history\?job=x$"))
+    expect(page.get_by_role("heading", name="History")).to_be_visible()
+    errors[:] = [error for error in errors if "Failed to load resource" not in error]
 
 
 def test_even_an_admins_cookie_opens_only_the_pages(secured: Cluster, page: Page) -> None:
-    admin = token(secured, "boss", "admin")
+    admin = secured.token("boss", "admin")
     page.goto(secured.url())
     sign_in(page, admin)
     expect(page.get_by_role("heading", name="Overview")).to_be_visible()
-    [cookie] = page.context.cookies()
+    cookie = session_cookie(page)
     page.goto("about:blank")
     page.context.clear_cookies()
     shown = {"cookie": f"{cookie['name']}={cookie['value']}"}
@@ -99,14 +123,28 @@ def test_even_an_admins_cookie_opens_only_the_pages(secured: Cluster, page: Page
     assert status("GET", "/ui/tasks", shown) == 200
 
 
-def test_a_frameworks_token_sees_only_its_own_output(secured: Cluster, page: Page) -> None:
-    secured.start_agent("one", token=token(secured, "agents", "agent"))
-    tokens = {name: token(secured, name, "framework") for name in ("mine", "theirs")}
-    for name, text in tokens.items():
-        secured.run(name, "echo said-$((6 * 7)); exec sleep 600", "--cpus=1", token=text)
-    page.goto(secured.url(f"tasks/{secured.task_of('mine')}"))
+def test_output_and_files_obey_the_rules_of_logs_and_cp(secured: Cluster, page: Page) -> None:
+    secured.start_agent("one", token=secured.token("agents", "agent"))
+    tokens = {name: secured.token(name, "framework") for name in ("mine", "theirs")}
+    script = "echo said-$((6 * 7)) >result; cat result; exec sleep 600"
+    secured.run("mine", script, "--cpus=1", token=tokens["mine"])
+    task = f"tasks/{secured.task_of('mine')}"
+    page.goto(secured.url(task))
     sign_in(page, tokens["mine"])
     expect(page.locator("#output")).to_contain_text("said-42")
-    page.goto(secured.url(f"tasks/{secured.task_of('theirs')}"))
-    expect(page.locator("#output")).to_contain_text("does not belong to mine")
-    assert "said-42" not in page.content()
+
+    tokens["reader"] = secured.token("reader", "read-only")
+    tokens["admin"] = secured.environment["ALLOT_TOKEN"]
+    output = ["", "/output", "/output?q=said", "/output/download"]
+    files = ["/files?path=result", "/files/download?path=result"]
+    for name, allowed, refusal in [
+        ("mine", output + files, ""),
+        ("admin", output + files, ""),
+        ("reader", output, "may not read a task"),
+        ("theirs", [], "does not belong to theirs"),
+    ]:
+        for part in output + files:
+            headers = {"authorization": f"Bearer {tokens[name]}"}
+            text = page.request.get(secured.url(task + part), headers=headers).text()
+            assert ("said-42" in text) == (part in allowed), (name, part)
+            assert part in allowed or refusal in text, (name, part)

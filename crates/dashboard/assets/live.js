@@ -1,12 +1,18 @@
 // Keeps a page up to date: fetches it again, and patches only what differs, so that focus,
-// scrolling and typed text stay. Every page works without this.
+// scrolling and typed text stay. It also follows the leader to another master, shows times in the
+// reader's zone, and copies commands. Every page works without this.
 
 const INTERVAL = 1500;
+// A page that does not refresh itself checks on its master and its sign-in this often.
+const CHECK_INTERVAL = 5000;
 const LONGEST_INTERVAL = 15000;
 const PATIENCE = 10000;
+const PROBE_PATIENCE = 2000;
 const TYPING_PAUSE = 250;
+const RECEIPT = "__Host-allot-receipt=";
 
 const main = document.getElementById("main");
+const isLive = main.hasAttribute("data-live");
 const toggle = document.getElementById("live");
 const stale = document.getElementById("stale");
 
@@ -15,20 +21,79 @@ let isHeld = false;
 let isPaused = false;
 let failures = 0;
 let freshAt = new Date();
+let isUtc = stored("zone") === "UTC";
 let timer;
 let request;
 
 const keyOf = (node) => node.getAttribute?.("id") ?? node.getAttribute?.("data-key") ?? null;
 const isAtEnd = (log) => log.scrollHeight - log.scrollTop - log.clientHeight < 8;
 
+// A browser may refuse storage. The choice then lasts for this page only.
+function stored(key, value) {
+  try {
+    return value === undefined ? localStorage.getItem(key) : localStorage.setItem(key, value);
+  } catch {
+    return null;
+  }
+}
+
+const localZone = Intl.DateTimeFormat().resolvedOptions().timeZone;
+const zone = () => (isUtc ? "UTC" : localZone);
+
+// `2026-03-01 14:30:00`, in the chosen zone.
+function written(time) {
+  const shifted = new Date(time - (isUtc ? 0 : time.getTimezoneOffset() * 60000));
+  return shifted.toISOString().slice(0, 19).replace("T", " ");
+}
+
+function showTimes(root) {
+  const today = written(new Date()).slice(0, 11);
+  for (const time of root.querySelectorAll("time")) {
+    const text = written(new Date(time.dateTime));
+    time.title = `${text} ${zone()}`;
+    if (time.matches(".clock")) time.textContent = text.replace(today, "");
+  }
+}
+
+function offerZones() {
+  const button = document.getElementById("switch-zone");
+  const showZone = () => {
+    document.getElementById("zone").textContent = zone();
+    button.textContent = isUtc ? "Use local time" : "Use UTC";
+    for (const field of main.querySelectorAll("input[name=zone]")) field.value = zone();
+    showTimes(main);
+  };
+  button.hidden = localZone === "UTC";
+  button.addEventListener("click", () => {
+    isUtc = !isUtc;
+    stored("zone", isUtc ? "UTC" : "local");
+    showZone();
+  });
+  showZone();
+}
+
+async function copy(button) {
+  const command = button.previousElementSibling;
+  try {
+    await navigator.clipboard.writeText(command.textContent);
+  } catch {
+    // A page without TLS has no clipboard, unless it is on this machine.
+    getSelection().selectAllChildren(command);
+    if (!document.execCommand("copy")) return;
+    getSelection().removeAllRanges();
+  }
+  button.textContent = "Copied";
+  setTimeout(() => (button.textContent = "Copy"), INTERVAL);
+}
+
 function patch(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
-  // Leave the filter form alone, and also a log that the reader has scrolled back.
+  // Leave the controls alone, and also a log that the reader has scrolled back.
   const isLog = old.matches("pre.log");
-  if (old.matches("form") || (isLog && !isAtEnd(old))) return;
+  if (old.matches("form, button.copy") || (isLog && !isAtEnd(old))) return;
   for (const { name } of [...old.attributes]) {
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   }
@@ -79,8 +144,39 @@ function show(problem) {
   const state = isPaused || isHeld ? "Paused" : problem ? "Stale" : "Live";
   toggle.textContent = toggle.dataset.state = state;
   toggle.title = isPaused ? "Resume updates" : "Pause updates";
-  const text = problem ? `${problem} This page is from ${freshAt.toLocaleTimeString()}.` : "";
+  const text = problem ? `${problem} This page is from ${written(freshAt).slice(11)}.` : "";
   if (stale.textContent !== text) stale.textContent = text;
+}
+
+// Whether a leader answers at `master`. A follower redirects to its leader, and fails without one.
+// An image is the only answer from another origin whose success a page may see.
+function reachesLeader(master) {
+  return new Promise((resolve) => {
+    const icon = new Image();
+    icon.onload = () => resolve(true);
+    icon.onerror = () => resolve(false);
+    icon.src = `//${master}/ui/assets/icon.svg?${Math.random()}`;
+    setTimeout(resolve, PROBE_PATIENCE, false);
+  });
+}
+
+// This page's address, with what signs the reader in at another hostname: see sign-in.js. A
+// fragment survives redirects, and is sent to no server.
+function withHandover() {
+  const here = location.pathname + location.search;
+  const receipt = document.cookie.split("; ").find((it) => it.startsWith(RECEIPT));
+  const { ticket } = main.dataset;
+  if (!receipt || !ticket) return here;
+  return `${here}#${new URLSearchParams({ ticket, receipt: receipt.slice(RECEIPT.length) })}`;
+}
+
+// Leaves for another master if that reaches a leader, and this page's own does not.
+async function followLeader() {
+  const others = main.dataset.masters.split(" ").filter(Boolean);
+  if (others.length === 0 || (await reachesLeader(location.host))) return;
+  const probe = async (master) => ((await reachesLeader(master)) ? master : Promise.reject());
+  const found = await Promise.any(others.map(probe)).catch(() => null);
+  if (found) location.replace(`//${found}${withHandover()}`);
 }
 
 // `isAsked` marks a refresh that the reader caused, which happens even while updates are paused.
@@ -93,19 +189,26 @@ async function refresh(isAsked = false) {
   isHeld = false;
   try {
     const signal = AbortSignal.any([own.signal, AbortSignal.timeout(PATIENCE)]);
-    const response = await fetch(location.href, { redirect: "manual", signal });
-    // Another master leads, or the sign-in has ended.
-    if (response.type === "opaqueredirect") return location.reload();
+    const response = await fetch(isLive ? location.href : "/ui/session", { redirect: "manual", signal });
+    // Another master leads, the sign-in has ended, or the page's subject has moved to the history.
+    if (response.type === "opaqueredirect") {
+      history.replaceState(null, "", withHandover());
+      return location.reload();
+    }
     const text = await response.text();
     const page = new DOMParser().parseFromString(text, "text/html");
     const fresh = page.getElementById("main");
+    if (fresh) Object.assign(main.dataset, fresh.dataset);
     // The page's task, job or other subject no longer exists, and the response says so.
     const isGone = response.status === 404 && fresh;
     if (!response.ok && !isGone) {
       const why = fresh?.querySelector(".problem p")?.textContent ?? `${text.trim().slice(0, 200)}.`;
       problem = `Not up to date: ${why}`;
+    } else if (!isLive) {
+      // There is nothing to patch.
     } else if (isAsked || getSelection().isCollapsed || !main.contains(getSelection().anchorNode)) {
       const focused = document.activeElement;
+      showTimes(fresh);
       patchChildren(main, fresh);
       // Moving a row takes the focus from it.
       if (focused?.isConnected && focused !== document.activeElement) {
@@ -122,7 +225,9 @@ async function refresh(isAsked = false) {
   }
   failures = problem ? failures + 1 : 0;
   show(problem);
-  timer = setTimeout(refresh, Math.min(INTERVAL * 1.5 ** failures, LONGEST_INTERVAL));
+  if (problem) followLeader();
+  const interval = isLive || problem ? INTERVAL : CHECK_INTERVAL;
+  timer = setTimeout(refresh, Math.min(interval * 1.5 ** failures, LONGEST_INTERVAL));
 }
 
 function applyFilters(form) {
@@ -144,8 +249,6 @@ function keepLive() {
     show("");
     refresh();
   });
-  document.addEventListener("visibilitychange", () => refresh());
-  addEventListener("pagehide", () => request?.abort());
   let typing;
   main.addEventListener("input", ({ target }) => {
     clearTimeout(typing);
@@ -158,20 +261,17 @@ function keepLive() {
     search.select();
     search.focus();
   });
-  followLogs(main);
   show("");
-  timer = setTimeout(refresh, INTERVAL);
-}
-
-// A link from another site arrives without the cookie, even if the reader has signed in. A request
-// from this page has it.
-async function skipSignIn(next) {
-  const response = await fetch(next, { method: "HEAD", redirect: "manual" }).catch(() => null);
-  if (response && response.type !== "opaqueredirect") location.replace(next + location.hash);
 }
 
 document.documentElement.classList.add("scripted");
+if (location.hash.startsWith("#ticket=")) history.replaceState(null, "", location.pathname + location.search);
 const section = document.querySelector(".top [aria-current]");
 if (section) section.parentNode.scrollLeft = section.offsetLeft - innerWidth / 2;
-if (main?.hasAttribute("data-live")) keepLive();
-if (document.getElementById("next") && location.search) skipSignIn(document.getElementById("next").value);
+main.addEventListener("click", ({ target }) => target.matches("button.copy") && copy(target));
+document.addEventListener("visibilitychange", () => refresh());
+addEventListener("pagehide", () => request?.abort());
+offerZones();
+followLogs(main);
+if (isLive) keepLive();
+timer = setTimeout(refresh, isLive ? INTERVAL : CHECK_INTERVAL);

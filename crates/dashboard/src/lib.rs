@@ -10,6 +10,7 @@
 
 #![warn(missing_docs)]
 
+mod downloads;
 mod html;
 mod pages;
 mod request;

@@ -8,12 +8,12 @@ use axum::extract::{FromRequestParts, Path};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use maud::{Markup, html};
-use tokio::sync::OwnedSemaphorePermit;
 
 use crate::html::format::sentence;
 use crate::html::layout::Page;
 use crate::html::listing::Params;
 use crate::source::Source;
+use crate::source::permits::Permit;
 
 pub struct PageContext {
     pub source: Arc<Source>,
@@ -25,11 +25,8 @@ pub struct PageContext {
 }
 
 impl PageContext {
-    /// The permits must be held while the page is rendered.
-    pub async fn of(
-        source: Arc<Source>,
-        request: &mut Parts,
-    ) -> Result<(Self, Vec<OwnedSemaphorePermit>), PageError> {
+    /// The permit must be held while the page is rendered.
+    pub async fn of(source: Arc<Source>, request: &mut Parts) -> Result<(Self, Permit), PageError> {
         let name = Option::<Path<String>>::from_request_parts(request, &()).await;
         let name = name.map_err(|_| PageError::bad_url("the name in it is not UTF-8"))?;
         let caller = request.extensions.get::<Caller>();
@@ -38,8 +35,8 @@ impl PageContext {
         })?;
         let name = name.map(|it| it.0).unwrap_or_default();
         let grant = caller.grant().cloned();
-        let permits = source.acquire_permits(grant.as_ref().map(|it| &it.principal))?;
-        Ok((Self { source, name, params: Params::of(&request.uri)?, grant }, permits))
+        let permit = source.page_permits.acquire(grant.as_deref())?;
+        Ok((Self { source, name, params: Params::of(&request.uri)?, grant }, permit))
     }
 }
 
@@ -54,6 +51,11 @@ pub struct PageError {
 impl PageError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into(), link: None }
+    }
+
+    /// Sends the reader to another page. The message is its address.
+    pub fn moved(address: String) -> Self {
+        Self::new(StatusCode::SEE_OTHER, address)
     }
 
     pub fn bad_url(why: impl Into<String>) -> Self {

@@ -3,32 +3,32 @@
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, Request};
+use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::map_response;
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{MethodRouter, get, post};
 
-use crate::PATH;
 use crate::html::assets::ASSETS;
-use crate::html::layout::{self, Page};
+use crate::html::layout::{self, Page, Session};
 use crate::pages::{
-    agent, agents, events, framework, frameworks, history, job, jobs, overview, roles, run, task,
-    tasks, usage, waiting,
+    agent, agents, events, files, framework, frameworks, history, job, jobs, output, overview,
+    roles, run, task, tasks, usage, waiting,
 };
 use crate::request::{PageContext, PageError};
 use crate::sign_in::{self, SIGN_IN, SIGN_OUT};
 use crate::source::Source;
+use crate::{PATH, downloads};
 
 /// The size limit of the sign-in form, which holds a token and a URL.
 const FORM_BYTES: usize = 16 * 1024;
 
+/// It ends with the sources of images, to which a page adds the other masters.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+                      form-action 'self'; base-uri 'none'; frame-ancestors 'none'; img-src 'self'";
+
 const HEADERS: [(HeaderName, &str); 4] = [
-    (
-        header::CONTENT_SECURITY_POLICY,
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
-         connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-    ),
+    (header::CONTENT_SECURITY_POLICY, POLICY),
     (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     // With `no-referrer`, a form's `Origin` would be null, and the cross-site check would refuse
     // it.
@@ -55,12 +55,18 @@ pub fn all(source: Arc<Source>) -> Router {
         .route("/ui/agents/{name}", page(agent::show))
         .route("/ui/tasks", page(tasks::list))
         .route("/ui/tasks/{name}", page(task::show))
+        .route("/ui/tasks/{name}/output", page(output::show))
+        .route("/ui/tasks/{name}/output/download", serve(downloads::output))
+        .route("/ui/tasks/{name}/files", page(files::show))
+        .route("/ui/tasks/{name}/files/download", serve(downloads::file))
         .route("/ui/jobs", page(jobs::list))
-        .route("/ui/jobs/{name}", page(job::show))
+        .route("/ui/jobs/{*name}", page(job::show))
         .route("/ui/history", page(history::list))
         .route("/ui/history/{name}", page(run::show))
         .route("/ui/usage", page(usage::show))
         .route("/ui/events", page(events::list))
+        // A page that does not refresh itself fetches this, to learn of its master and its sign-in.
+        .route("/ui/session", page(async |_| Ok(Page::fixed("Session", maud::html! {}))))
         .route(SIGN_IN, get(sign_in::ask).post(sign_in::submit))
         .route(SIGN_OUT, post(sign_in::leave))
         .fallback(page(async |_| {
@@ -82,23 +88,83 @@ async fn protect(mut response: Response) -> Response {
     response
 }
 
-/// A route that renders the page from `show`, or its error, inside the layout.
+/// What a handler gives: a page that needs its layout, or a complete response.
+enum Answer {
+    Page(Page),
+    Complete(Response),
+}
+
 fn page<F>(
     show: impl Fn(PageContext) -> F + Copy + Send + Sync + 'static,
 ) -> MethodRouter<Arc<Source>>
 where
     F: Future<Output = Result<Page, PageError>> + Send,
 {
-    get(move |axum::extract::State(source), request: Request| async move {
+    route(move |context| async move { show(context).await.map(Answer::Page) })
+}
+
+fn serve<F>(
+    respond: impl Fn(PageContext) -> F + Copy + Send + Sync + 'static,
+) -> MethodRouter<Arc<Source>>
+where
+    F: Future<Output = Result<Response, PageError>> + Send,
+{
+    route(move |context| async move { respond(context).await.map(Answer::Complete) })
+}
+
+/// A route that renders the page from `answer`, or its error, inside the layout.
+fn route<F>(
+    answer: impl Fn(PageContext) -> F + Copy + Send + Sync + 'static,
+) -> MethodRouter<Arc<Source>>
+where
+    F: Future<Output = Result<Answer, PageError>> + Send,
+{
+    get(move |State(source): State<Arc<Source>>, request: Request| async move {
         let (mut parts, _) = request.into_parts();
-        let shown = match PageContext::of(source, &mut parts).await {
-            Ok((context, _permits)) => show(context).await,
+        let answered = match PageContext::of(source.clone(), &mut parts).await {
+            Ok((context, _permit)) => answer(context).await,
             Err(problem) => Err(problem),
         };
-        let (status, page) = match shown {
-            Ok(page) => (StatusCode::OK, page),
+        let (status, page) = match answered {
+            Ok(Answer::Complete(response)) => return response,
+            Ok(Answer::Page(page)) => (StatusCode::OK, page),
+            Err(moved) if moved.status.is_redirection() => {
+                return Redirect::to(&moved.message).into_response();
+            }
             Err(problem) => (problem.status, problem.page()),
         };
-        (status, layout::around(&page, &parts)).into_response()
+        let handover = source.handovers.as_ref().zip(parts.extensions.get());
+        let session = Session {
+            other_masters: source.other_masters(),
+            ticket: handover.and_then(|(handovers, caller)| handovers.ticket(caller)),
+        };
+        let policy = [(header::CONTENT_SECURITY_POLICY, policy(&session.other_masters))];
+        (status, policy, layout::around(&page, &parts, &session)).into_response()
     })
+}
+
+/// The script finds the next leader by loading the icon from the other masters.
+fn policy(other_masters: &[String]) -> String {
+    let is_plain = |it: u8| it.is_ascii_alphanumeric() || b".-".contains(&it);
+    let mut policy = POLICY.to_string();
+    for (host, port) in other_masters.iter().filter_map(|it| it.rsplit_once(':')) {
+        // A policy has no way to name an IPv6 address, or a host with an underscore.
+        let host = if host.bytes().all(is_plain) { host } else { "*" };
+        if let Ok(port) = port.parse::<u16>() {
+            policy += &format!(" {host}:{port}");
+        }
+    }
+    policy
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_policy_admits_images_from_the_other_masters_and_nothing_else() {
+        let masters = ["m2.example:5050", "[::1]:5051", "a; script-src *:1", "b:1; x"];
+        let policy = policy(&masters.map(String::from));
+        assert_eq!(policy.strip_prefix(POLICY), Some(" m2.example:5050 *:5051 *:1"));
+    }
 }

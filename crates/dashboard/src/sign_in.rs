@@ -1,13 +1,14 @@
-//! Signing in, which exchanges a token for a session cookie, and signing out.
+//! Signing in, which exchanges a token for a session cookie, and signing out. A browser that
+//! follows the leader to another hostname exchanges a handover for the cookie instead.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use allot_master::extension::sign_out_cookie;
+use allot_master::extension::{sign_out_cookie, sign_out_receipt};
 use axum::body::Bytes;
 use axum::extract::State;
-use axum::http::{StatusCode, Uri, header};
-use axum::response::{IntoResponse, Redirect, Response};
+use axum::http::{HeaderName, StatusCode, Uri, header};
+use axum::response::{AppendHeaders, IntoResponse, Redirect, Response};
 use maud::html;
 
 use crate::PATH;
@@ -42,14 +43,26 @@ pub async fn submit(State(source): State<Arc<Source>>, body: Bytes) -> Response 
     let fields: HashMap<String, String> = serde_urlencoded::from_bytes(&body).unwrap_or_default();
     let field = |name| fields.get(name).map_or("", String::as_str);
     let next = destination(field("next"));
+    if let Some(ticket) = fields.get("ticket") {
+        let cookie = source.handovers.as_ref().and_then(|it| it.redeem(ticket, field("receipt")));
+        let Some(cookie) = cookie else { return StatusCode::FORBIDDEN.into_response() };
+        return (set_cookies(&source, cookie), StatusCode::NO_CONTENT).into_response();
+    }
     match source.leader.sign_in(field("token")) {
-        Ok(cookie) => ([(header::SET_COOKIE, cookie)], Redirect::to(next)).into_response(),
+        Ok(cookie) => (set_cookies(&source, cookie), Redirect::to(next)).into_response(),
         Err(refusal) => (StatusCode::FORBIDDEN, form(next, Some(&refusal.message))).into_response(),
     }
 }
 
+/// The headers that set the session cookie and its receipt.
+fn set_cookies(source: &Source, cookie: String) -> AppendHeaders<Vec<(HeaderName, String)>> {
+    let receipt = source.handovers.as_ref().and_then(|it| it.receipt(&cookie));
+    AppendHeaders([cookie].into_iter().chain(receipt).map(|it| (header::SET_COOKIE, it)).collect())
+}
+
 pub async fn leave() -> Response {
-    ([(header::SET_COOKIE, sign_out_cookie())], Redirect::to(SIGN_IN)).into_response()
+    let cookies = [sign_out_cookie(), sign_out_receipt()].map(|it| (header::SET_COOKIE, it));
+    (AppendHeaders(cookies), Redirect::to(SIGN_IN)).into_response()
 }
 
 fn form(next: &str, refusal: Option<&str>) -> Response {
@@ -61,6 +74,8 @@ fn form(next: &str, refusal: Option<&str>) -> Response {
                 @if let Some(why) = refusal {
                     p.notice.bad #refusal role="alert" { (sentence(why)) }
                 }
+                // The script says why an earlier sign-in has ended.
+                p.notice.warn #ended role="status" hidden {}
                 label for="token" { "Token" }
                 input #token type="password" name="token" required autofocus
                     autocomplete="current-password"
@@ -74,7 +89,7 @@ fn form(next: &str, refusal: Option<&str>) -> Response {
             }
         }
     };
-    layout::document("Sign in", body).into_response()
+    layout::sign_in(body).into_response()
 }
 
 #[cfg(test)]

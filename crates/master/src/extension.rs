@@ -16,8 +16,9 @@ use tonic::Status;
 
 use crate::Config;
 use crate::access::AuthLayer;
-pub use crate::access::{Caller, sign_out_cookie};
+pub use crate::access::{Caller, Handovers, sign_out_cookie, sign_out_receipt};
 pub use crate::archive::{History, NoteChange};
+use crate::credential_files::CredentialFiles;
 use crate::engine_handle::{EngineHandle, EngineMessage};
 use crate::in_process::InProcessConnector;
 use crate::metrics::Metrics;
@@ -120,6 +121,13 @@ impl Leader {
     /// twelve hours, or until `token` ends.
     pub fn sign_in(&self, token: &str) -> Result<String, Refusal> {
         self.auth.sign_in(token).map_err(|why| Refusal::new(RefusalKind::Unauthenticated, why))
+    }
+
+    /// What carries sessions between masters. `None` on a master without credentials, or if their
+    /// files can no longer be read: a browser must then sign in on each master.
+    pub fn handovers(&self) -> Option<Handovers> {
+        let files = CredentialFiles::load(self.config.credentials.as_ref()?).ok()?;
+        Some(Handovers::new(files.peer.hash()))
     }
 
     /// Runs `look` on the core's thread. It must cost no more than one page of a listing.

@@ -17,6 +17,9 @@ const WORK: &str = r#"for step in $(seq "$1"); do echo "$(date +%T) step $step o
 [ "$2" = 0 ] || echo "error: the input is cut short" >&2; exit "$2""#;
 const SERVE: &str = r#"echo "release $RELEASE has started"
 while sleep 3; do echo "$(date +%T) GET /checkout 200"; done"#;
+/// Fails for one index in eleven.
+const SWEEP: &str = r#"echo "seed $ALLOT_TASK_INDEX" | tee result.txt; sleep 5
+[ $((ALLOT_TASK_INDEX % 11)) != 7 ] || { echo "error: the loss has diverged" >&2; exit 1; }"#;
 const RELEASE_INTERVAL: Duration = Duration::from_secs(90);
 
 /// A framework that keeps some tasks running or waiting.
@@ -134,7 +137,7 @@ async fn idle(masters: &str) -> anyhow::Result<Infallible> {
     }
 }
 
-/// A batch array, a cron job, and a service that is updated again and again.
+/// Two batch arrays, a cron job, and a service that is updated again and again.
 async fn run_jobs(operator: &Operator) -> anyhow::Result<Infallible> {
     let run = async |name: &str, role: &str, count, shape: &str, command, kind| {
         let resources = Some(shape.parse::<Resources>()?.into());
@@ -149,6 +152,17 @@ async fn run_jobs(operator: &Operator) -> anyhow::Result<Infallible> {
     let cron = api::CronSpec { schedule: "* * * * *".into(), ..Default::default() };
     run("thumbnails", "media", 500, "cpus:1;mem:1GiB", working(7), Kind::Batch(Default::default()))
         .await?;
+    let argv = ["sh", "-c", SWEEP].map(String::from).into();
+    let sweep = api::Command { argv, ..Default::default() };
+    run(
+        "sweep",
+        "research/speech",
+        60,
+        "cpus:0.5;mem:1GiB",
+        sweep,
+        Kind::Batch(Default::default()),
+    )
+    .await?;
     run("report", "analytics", 2, "cpus:0.5;mem:512MiB", working(3), Kind::Cron(cron)).await?;
     let mut release = 0;
     loop {

@@ -56,11 +56,34 @@ pub fn heading(title: &str, summary: impl Render) -> Markup {
 
 /// The heading of a detail page, with a link back to its section.
 pub fn subject(section: &str, name: impl Display, badges: Markup) -> Markup {
+    subject_within(section, &format!("/ui/{}", section.to_lowercase()), name, badges)
+}
+
+/// The heading of a page about a part of `parent`, which is at `address`.
+pub fn subject_within(parent: &str, address: &str, name: impl Display, badges: Markup) -> Markup {
     html! {
         header.heading.subject {
-            a.crumb href={ "/ui/" (section.to_lowercase()) } { (section) }
+            a.crumb href=(address) { (parent) }
             h1 { bdi { (name) } }
             (badges)
+        }
+    }
+}
+
+/// Commands to copy, each after what it is for.
+pub fn commands<'a>(all: impl IntoIterator<Item = (&'a str, String)>) -> Markup {
+    let mut all = all.into_iter().peekable();
+    html! {
+        @if all.peek().is_some() {
+            ul.commands {
+                @for (purpose, command) in all {
+                    li data-key=(purpose) {
+                        span.quiet { (purpose) }
+                        code { (command) }
+                        button.copy type="button" aria-label={ "Copy: " (purpose) } { "Copy" }
+                    }
+                }
+            }
         }
     }
 }
@@ -81,7 +104,7 @@ pub fn empty(text: impl Render) -> Markup {
 
 /// A column is written `Heading` or `Heading|classes`. The classes are `n` for numbers, `name`,
 /// `text` for sentences, `tight`, `wide` (hidden on a narrow screen) and `lean` (shown there
-/// without its bar). A table without rows shows `or`.
+/// without its bar). An empty text leaves the column out. A table without rows shows `or`.
 pub fn table<const N: usize>(
     columns: [&str; N],
     rows: impl IntoIterator<Item = (impl Display, [Markup; N])>,
@@ -94,12 +117,17 @@ pub fn table<const N: usize>(
         @if rows.peek().is_none() { (empty(or)) } @else {
             .scroll { table {
                 thead {
-                    tr { @for (name, class) in columns { th scope="col" class=[class] { (name) } } }
+                    tr {
+                        @for (name, class) in columns.into_iter().filter(|it| !it.0.is_empty()) {
+                            th scope="col" class=[class] { (name) }
+                        }
+                    }
                 }
                 tbody {
                     @for (key, cells) in rows {
                         tr data-key=(key) {
-                            @for (cell, (name, class)) in cells.into_iter().zip(columns) {
+                            @let cells = cells.into_iter().zip(columns);
+                            @for (cell, (name, class)) in cells.filter(|(_, it)| !it.0.is_empty()) {
                                 @let is_number = class.is_some_and(is_for_numbers);
                                 td class=[class] data-label=[is_number.then_some(name)] { (cell) }
                             }

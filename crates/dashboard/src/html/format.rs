@@ -80,6 +80,12 @@ pub fn amount_list<'a>(all: impl Iterator<Item = (&'a ResourceName, u64)>) -> Ma
     }
 }
 
+/// Its GPUs as a further line of a cell, where a narrow screen hides the column of resources.
+pub fn gpus_on_narrow(all: &Quantities) -> Markup {
+    let gpus = all.iter().filter(|it| *it.0 == ResourceName::gpus());
+    html! { @if all.get(&ResourceName::gpus()) > 0 { div.narrow { (amount_list(gpus)) } } }
+}
+
 pub fn dash() -> Markup {
     html! { span.dash { "–" } }
 }
@@ -129,14 +135,14 @@ pub fn ago(time: Time, now: Time) -> Markup {
     }
 }
 
-/// A time of day in UTC, with the date unless that is today.
+/// A time of day in UTC, with the date unless that is today. The script makes it local.
 pub fn clock(time: Time, now: Time) -> Markup {
     let today = stamp(now);
     let stamp = stamp(time);
     let date = &stamp[..10];
     let clock = &stamp[11..19];
     html! {
-        time datetime=(stamp) title=(stamp) { @if !today.starts_with(date) { (date) " " } (clock) }
+        time.clock datetime=(stamp) title=(stamp) { @if !today.starts_with(date) { (date) " " } (clock) }
     }
 }
 

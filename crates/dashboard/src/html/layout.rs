@@ -40,13 +40,26 @@ impl Page {
     }
 }
 
+/// What the script needs to follow the leader to another master.
+pub struct Session {
+    pub other_masters: Vec<String>,
+    /// With the receipt that the browser holds, this signs it in there.
+    pub ticket: Option<String>,
+}
+
 pub fn brand() -> Markup {
     let [.., icon] = &*ADDRESSES;
     html! { a.brand href=(PATH) { img src=(icon) alt="" width="22" height="22"; "Allot" } }
 }
 
-pub fn document(title: &str, body: Markup) -> Html<String> {
-    let [style, script, icon] = &*ADDRESSES;
+/// The sign-in page, which has a script of its own.
+pub fn sign_in(body: Markup) -> Html<String> {
+    let [_, _, script, _] = &*ADDRESSES;
+    document("Sign in", script, body)
+}
+
+fn document(title: &str, script: &str, body: Markup) -> Html<String> {
+    let [style, .., icon] = &*ADDRESSES;
     let document = html! {
         (DOCTYPE)
         html lang="en" {
@@ -65,7 +78,7 @@ pub fn document(title: &str, body: Markup) -> Html<String> {
     Html(document.into_string())
 }
 
-pub fn around(page: &Page, request: &Parts) -> Html<String> {
+pub fn around(page: &Page, request: &Parts, session: &Session) -> Html<String> {
     let section = request.uri.path().split('/').nth(2).unwrap_or_default();
     let grant = request.extensions.get::<Caller>().and_then(Caller::grant);
     let body = html! {
@@ -90,7 +103,14 @@ pub fn around(page: &Page, request: &Parts) -> Html<String> {
             }
         }
         p #stale role="status" {}
-        main #main tabindex="-1" data-live[page.is_live] { (page.body) }
+        main #main tabindex="-1" data-live[page.is_live]
+            data-masters=(session.other_masters.join(" ")) data-ticket=[&session.ticket] {
+            (page.body)
+        }
+        footer.quiet {
+            "Times are in " span #zone { "UTC" } ". " button #switch-zone type="button" hidden {}
+        }
     };
-    document(&page.title, body)
+    let [_, script, ..] = &*ADDRESSES;
+    document(&page.title, script, body)
 }

@@ -1,11 +1,12 @@
 //! Links to the page of each object. Names and ids need no escaping in a path.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
+use std::ops::Range;
 
 use allot_core::views::WaitingDemand;
-use allot_model::records::TaskRecord;
-use allot_sdk::api::JobRun;
 use maud::{Markup, html};
+
+use crate::source::jobs::JobName;
 
 fn link(section: &str, key: impl Display, text: impl Display) -> Markup {
     html! { a href={ "/ui/" (section) "/" (key) } { (text) } }
@@ -21,8 +22,9 @@ pub fn role_name(name: &str) -> Markup {
     html! { @for level in name.split_inclusive('/') { (level) wbr; } }
 }
 
-pub fn framework(id_or_name: impl Display, name: impl Display) -> Markup {
-    link("frameworks", id_or_name, name)
+/// By its name, which leads to its history once it has ended.
+pub fn framework(name: impl Display) -> Markup {
+    link("frameworks", &name, &name)
 }
 
 pub fn agent(id_or_hostname: impl Display, hostname: impl Display) -> Markup {
@@ -33,8 +35,12 @@ pub fn task(id: impl Display, text: impl Display) -> Markup {
     link("tasks", id, text)
 }
 
-pub fn job(name: impl Display) -> Markup {
-    link("jobs", &name, &name)
+pub fn job_address(job: JobName<'_>) -> String {
+    format!("/ui/jobs/{job}")
+}
+
+pub fn job(job: JobName<'_>) -> Markup {
+    html! { a href=(job_address(job)) { (job) } }
 }
 
 /// The URL of the history of a job or framework. An empty `principal` stands for any.
@@ -45,10 +51,36 @@ pub fn history_of(name: &str, principal: &str) -> String {
     }
 }
 
-/// The start time tells it from a run of another job that has had the same name.
-pub fn run(job: &str, run: &JobRun) -> Markup {
-    let key = format!("{job}?run={}&started={}", run.number, run.started_unix_micros);
-    link("history", key, run.number)
+/// The URL of a run's page, and of its parts.
+pub struct RunAddress(String);
+
+impl RunAddress {
+    /// `started` is a time at or after the run's start. It tells the run from one of a later job
+    /// with the same name.
+    pub fn new(job: JobName<'_>, number: u64, started: u64) -> Self {
+        let history = history_of(job.name, job.owner);
+        let separator = if job.owner.is_empty() { '?' } else { '&' };
+        Self(format!("{history}{separator}run={number}&started={started}"))
+    }
+
+    /// `step` is empty unless the job is a pipeline.
+    pub fn step(&self, step: &str) -> String {
+        if step.is_empty() { self.0.clone() } else { format!("{self}&step={step}") }
+    }
+
+    /// The page of a single index, or else the grid of these.
+    pub fn indices(&self, step: &str, Range { start, end }: Range<u64>) -> String {
+        match end - start {
+            1 => format!("{}&index={start}", self.step(step)),
+            _ => format!("{}&from={start}&to={}#indices", self.step(step), end - 1),
+        }
+    }
+}
+
+impl Display for RunAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
 }
 
 /// The URL of a listing with these filters.
@@ -60,18 +92,4 @@ pub fn demand(waiting: &WaitingDemand) -> String {
     let framework = waiting.framework_name.as_str();
     let key = waiting.demand.key.as_str();
     filtered("waiting", &[("framework", framework), ("demand", key)])
-}
-
-/// Only the master's job scheduler has such a name. Other frameworks' job labels are not trusted.
-fn is_built_in(framework: &str) -> bool {
-    framework.starts_with("allot.")
-}
-
-pub fn job_of_task(task: &TaskRecord) -> Option<&str> {
-    let labels = is_built_in(task.framework_name.as_str()).then_some(&task.spec.labels)?;
-    labels.get(allot_jobs::JOB_LABEL).map(String::as_str)
-}
-
-pub fn job_of_demand<'a>(framework: &str, key: &'a str) -> Option<&'a str> {
-    is_built_in(framework).then_some(key)?.strip_prefix("submit.")?.split('.').next()
 }

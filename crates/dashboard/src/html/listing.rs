@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::str::FromStr;
 
-use allot_model::Invalid;
+use allot_model::{Grant, Invalid, Principal};
 use axum::http::Uri;
 use maud::{Markup, Render, html};
 
@@ -12,6 +12,7 @@ use crate::request::PageError;
 
 const ADDRESS_BYTES: usize = 2048;
 const SEARCH_WORDS: usize = 8;
+const OWNERS: [(&str, &str); 2] = [("anyone", "anyone"), ("me", "only mine")];
 
 /// A URL's query parameters. An empty value counts as absent.
 pub struct Params {
@@ -24,6 +25,7 @@ pub struct Params {
 pub struct Search(Vec<String>);
 
 /// A parameter with a fixed set of values, each with its label. The first is the default.
+/// With only one, it is not shown.
 pub struct Choice<'a> {
     name: &'a str,
     label: &'a str,
@@ -34,11 +36,13 @@ pub struct Choice<'a> {
 impl Render for Choice<'_> {
     fn render(&self) -> Markup {
         html! {
-            label {
-                span.quiet { (self.label) }
-                select name=(self.name) {
-                    @for (value, label) in self.options {
-                        option value=(value) selected[*value == self.value] { (label) }
+            @if self.options.len() > 1 {
+                label {
+                    span.quiet { (self.label) }
+                    select name=(self.name) {
+                        @for (value, label) in self.options {
+                            option value=(value) selected[*value == self.value] { (label) }
+                        }
                     }
                 }
             }
@@ -62,12 +66,17 @@ impl Params {
         }
         let pairs = serde_urlencoded::from_str::<Vec<(String, String)>>(query);
         let pairs = pairs.map_err(|why| PageError::bad_url(why.to_string()))?.into_iter();
-        let pairs = pairs.map(|(name, value)| (name, value.trim().to_string()));
         Ok(Self { path, pairs: pairs.filter(|(_, value)| !value.is_empty()).collect() })
     }
 
+    /// The value without surrounding white space.
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.pairs.iter().find(|it| it.0 == name).map(|it| it.1.as_str())
+        Some(self.verbatim(name).trim()).filter(|it| !it.is_empty())
+    }
+
+    /// The value as it was given, or an empty text.
+    pub fn verbatim(&self, name: &str) -> &str {
+        self.pairs.iter().find(|it| it.0 == name).map_or("", |it| &it.1)
     }
 
     pub fn owned(&self, name: &str) -> Option<String> {
@@ -105,6 +114,27 @@ impl Params {
                 ))
             })?;
         Ok(Choice { name, label, options, value })
+    }
+
+    /// The parameter `owner`, and the viewer's principal if it asks for only what is theirs.
+    pub fn owner<'a>(
+        &self,
+        grant: Option<&'a Grant>,
+    ) -> Result<(Choice<'static>, Option<&'a Principal>), PageError> {
+        let mut choice = self.choice("owner", "Owner", &OWNERS)?;
+        if grant.is_none() {
+            choice.options = &OWNERS[..1];
+        }
+        let principal = grant.filter(|_| choice.value == "me").map(|it| &it.principal);
+        Ok((choice, principal))
+    }
+
+    pub fn number(&self, name: &str) -> Result<Option<u64>, PageError> {
+        let parse = |text: &str| {
+            let why = format!("{name} is {text:?}; use a whole number");
+            text.parse().map_err(|_| PageError::bad_url(why))
+        };
+        self.get(name).map(parse).transpose()
     }
 
     /// Reads a parameter that must be 1 or more.
@@ -154,7 +184,12 @@ impl Params {
 
     /// A form that is applied only by its button, for a page that does not refresh itself. A text
     /// field is its parameter, its label and an example.
-    pub fn fields_form(&self, fields: &[[&str; 3]], choices: &[&Choice<'_>]) -> Markup {
+    pub fn fields_form(
+        &self,
+        fields: &[[&str; 3]],
+        choices: &[&Choice<'_>],
+        hidden: Markup,
+    ) -> Markup {
         html! {
             form.filters.fields #filters method="get" action=(self.path) role="search" {
                 @for [name, label, example] in fields {
@@ -165,6 +200,7 @@ impl Params {
                     }
                 }
                 @for choice in choices { (choice) }
+                (hidden)
                 button { "Apply" }
             }
         }
@@ -209,6 +245,11 @@ impl Search {
     /// Whether each word is in one of the texts.
     pub fn finds<'a, I: Iterator<Item = &'a str>>(&self, texts: impl Fn() -> I) -> bool {
         self.0.iter().all(|word| texts().any(|text| contains(text, word)))
+    }
+
+    /// About where in `text` the first word is, in bytes.
+    pub fn position_in(&self, text: &str) -> usize {
+        self.0.first().and_then(|word| text.to_lowercase().find(word)).unwrap_or(0)
     }
 
     /// As [`Self::finds`], and also searches `pairs`. A word such as `rack=r1` must match a pair

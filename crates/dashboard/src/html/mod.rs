@@ -4,6 +4,7 @@ pub mod assets;
 pub mod charts;
 pub mod components;
 pub mod format;
+pub mod grid;
 pub mod layout;
 pub mod links;
 pub mod listing;

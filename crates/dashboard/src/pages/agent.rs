@@ -1,29 +1,38 @@
-//! One agent: its capacity, tasks, attributes, isolation and overhead.
+//! One agent: its capacity, measured use, tasks, attributes, isolation and overhead.
 
 use std::cmp::Reverse;
 
 use allot_core::Core;
 use allot_core::views::{AgentDetails, AgentState, AgentView};
-use allot_model::{MaintenanceKind, OverheadPolicy, Quantities, Time};
+use allot_model::{MaintenanceKind, OverheadPolicy, Quantities, ResourceName, Time};
+use axum::http::StatusCode;
 use maud::{Markup, html};
 
 use super::{PageResult, ROWS, agents, events, tasks};
-use crate::html::components::{Tone, card, empty, fact, pairs, subject};
-use crate::html::format::{ago, amounts, count, dash, sentence, span};
+use crate::html::components::{Tone, card, cell, commands, empty, fact, pairs, subject, table};
+use crate::html::format::{ago, amount, amounts, count, dash, fraction, sentence, span};
 use crate::html::layout::Page;
 use crate::html::{charts, links};
-use crate::request::PageContext;
+use crate::request::{PageContext, PageError};
+use crate::source::readings::Sum;
 
 const EVENTS: usize = 10;
 
 pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
+    let text = name.clone();
     let look = move |core: &Core, now| {
-        let details = core.agent_details(now, &name, ROWS)?;
+        let details = core.agent_details(now, &text, ROWS)?;
         let volumes = core.volumes_on(&details.view.info.id);
         Ok((details, volumes, now))
     };
     let (AgentDetails { view, is_stranded, tasks: mut held }, volumes, now) =
         source.leader.read(look).await?;
+    // Once `node-1` is lost, its URL must not show `node-10`.
+    if view.info.id.as_str() != name && view.info.hostname.as_str() != name {
+        let why = format!("no agent has the id or name {name:?}");
+        return Err(PageError::new(StatusCode::NOT_FOUND, why));
+    }
+    let sum = source.sums(&[&view]).await.pop().unwrap_or_default();
     held.sort_by_key(|it| Reverse(it.launched_at));
     let hostname = &view.info.hostname;
     let own = Some(view.info.hostname.clone());
@@ -53,9 +62,13 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
                 "machine",
                 "Machine",
                 "",
-                facts(&view, volumes, source.leader.config().settings.overhead_policy),
+                html! {
+                    (facts(&view, volumes, source.leader.config().settings.overhead_policy))
+                    (commands(next_command(&view)))
+                },
             ))
         }
+        (card("measured", "Measured use", "of its tasks", measured(&view, sum)))
         (card("tasks", "Tasks", all_tasks, tasks::rows(held.iter(), now, "No task runs here.")))
         (card(
             "events",
@@ -65,6 +78,38 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
         ))
     };
     Ok(Page::new(hostname, body))
+}
+
+fn next_command(view: &AgentView) -> Option<(&'static str, String)> {
+    let hostname = &view.info.hostname;
+    match view.maintenance.as_ref().map(|it| it.kind) {
+        Some(MaintenanceKind::Gone) => None,
+        Some(_) => Some(("Reopen it", format!("allot agent activate {hostname}"))),
+        None => Some(("Drain it", format!("allot agent drain {hostname}"))),
+    }
+}
+
+fn measured(view: &AgentView, sum: Sum) -> Markup {
+    let figures = [
+        (ResourceName::Cpus, sum.cpu_millis),
+        (ResourceName::Mem, sum.mem_bytes),
+        (ResourceName::Disk, sum.disk_bytes),
+    ];
+    let rows = figures.into_iter().filter_map(|(name, used)| {
+        let used = used?;
+        let held = view.capacity.used.get(&name) + view.capacity.overhead.get(&name);
+        let total = view.capacity.total.get(&name);
+        let cells = [
+            cell(name.as_str()),
+            cell(amount(&name, used)),
+            cell(amount(&name, held)),
+            if total == 0 { dash() } else { charts::meter(fraction(used, total), None) },
+        ];
+        Some((name, cells))
+    });
+    let none =
+        if view.live_tasks == 0 { "No task runs here." } else { "The agent reports no use." };
+    table(["Resource", "In use|n", "Allocated|n", "In use, of the total|lean"], rows, none)
 }
 
 fn notices(view: &AgentView, now: Time) -> Markup {
@@ -98,7 +143,7 @@ fn notices(view: &AgentView, now: Time) -> Markup {
         @if let Some(name) = &view.earmarked_for {
             (Tone::Busy.notice(html! {
                 "Resources that come free here are earmarked for "
-                (links::framework(name, name)) "."
+                (links::framework(name)) "."
             }))
         }
     }

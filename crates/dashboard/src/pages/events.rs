@@ -16,6 +16,7 @@ use crate::html::listing::Params;
 use crate::request::{PageContext, PageError};
 use crate::source::Source;
 use crate::source::events::{Events, SEARCHED_EVENTS};
+use crate::source::jobs::JobName;
 
 const KINDS: [(&str, &str); 10] = [
     ("all", "all"),
@@ -65,6 +66,9 @@ async fn archived(source: &Source, params: &Params, kind: &str) -> Result<Arc<Ev
     let [framework_name, hostname, job, before] =
         ["framework", "agent", "job", "before"].map(|it| params.owned(it).unwrap_or_default());
     let kinds = if matches!(kind, "all" | "notable") { Vec::new() } else { vec![kind.into()] };
+    let job = JobName::parse(&job);
+    let framework_name = if framework_name.is_empty() { job.framework() } else { framework_name };
+    let job = job.name.into();
     let filter = EventFilter { kinds, framework_name, hostname, job, ..Default::default() };
     let hides_routine = kind == "notable";
     let keep = move |it: &ClusterEvent| {
@@ -100,7 +104,7 @@ async fn recent(source: &Source, params: &Params, kind: &str) -> Result<Arc<Even
 
 fn tone(event: &ClusterEvent) -> Tone {
     match (&*event.kind, &*event.what) {
-        (_, "failed" | "lost" | "gone" | "run_failed") => Tone::Bad,
+        (_, "failed" | "lost" | "gone" | "run_failed" | "notification_failed") => Tone::Bad,
         (_, "revoked" | "signalled" | "noticed" | "unreachable" | "disconnected" | "set_aside") => {
             Tone::Warn
         }
@@ -113,11 +117,11 @@ fn tone(event: &ClusterEvent) -> Tone {
 }
 
 /// The message, with a link on the task or job that it is about.
-fn message(ClusterEvent { message, task_id, job, .. }: &ClusterEvent) -> Markup {
+fn message(ClusterEvent { message, task_id, job, framework_name, .. }: &ClusterEvent) -> Markup {
     let (lead, name, link) = if job.is_empty() {
         (" ", task_id, links::task(task_id, task_id))
     } else {
-        ("job ", job, links::job(job))
+        ("job ", job, links::job(JobName::in_framework(framework_name, job)))
     };
     match message.split_once(&format!("{lead}{name} ")).filter(|_| !name.is_empty()) {
         Some((before, after)) => html! { (before) (lead) (link) " " (after) },
@@ -134,7 +138,7 @@ pub fn rows(events: &[ClusterEvent], now: Time, none: &str) -> Markup {
                 " " span.tag { "reason: " (variant(it.reason())) }
             }
             @if !it.claimant.is_empty() && it.reason() != Unspecified {
-                " " span.tag { "for " (links::framework(&it.claimant, &it.claimant)) }
+                " " span.tag { "for " (links::framework(&it.claimant)) }
             }
             @if !it.principal.is_empty() { " " span.tag { "by " (it.principal) } }
         };
@@ -142,5 +146,5 @@ pub fn rows(events: &[ClusterEvent], now: Time, none: &str) -> Markup {
         let kind = html! { span.quiet { (it.kind) } };
         (&it.id, [time, kind, tone(it).badge(spaced(&it.what)), message])
     });
-    table(["UTC|tight", "Kind|tight wide", "What|tight", "Message|text"], rows, none)
+    table(["When|tight", "Kind|tight wide", "What|tight", "Message|text"], rows, none)
 }

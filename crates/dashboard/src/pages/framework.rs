@@ -3,6 +3,7 @@
 use allot_core::Core;
 use allot_core::views::{FrameworkDetails, FrameworkView};
 use allot_model::{RoleName, Time};
+use axum::http::StatusCode;
 use maud::{Markup, html};
 
 use super::{PageResult, events, frameworks, run, waiting};
@@ -10,19 +11,32 @@ use crate::html::components::{card, cell, fact, subject, table};
 use crate::html::format::{ago, amounts, count, number, sentence, span};
 use crate::html::layout::Page;
 use crate::html::{charts, links};
-use crate::request::PageContext;
-use crate::source::Depth;
+use crate::request::{PageContext, PageError};
+use crate::source::jobs::JobName;
+use crate::source::{Depth, Source};
 
 const DEMANDS: usize = 5;
 const EVENTS: usize = 5;
 
+/// The framework with exactly this id or name. One that has ended leads to its history.
+async fn find(source: &Source, name: &str) -> Result<(FrameworkDetails, Time), PageError> {
+    let text = name.to_string();
+    let look = move |core: &Core, now| Ok((core.framework_details(now, &text).ok(), now));
+    let (details, now) = source.leader.read(look).await?;
+    let is_exact = |it: &FrameworkView| it.id.as_str() == name || it.info.name.as_str() == name;
+    if let Some(details) = details.filter(|it| is_exact(&it.view)) {
+        return Ok((details, now));
+    }
+    // The archive knows frameworks only by name.
+    let tasks = source.tasks().await?;
+    let task = tasks.iter().map(|it| &it.record).find(|it| it.framework.as_str() == name);
+    let ended = JobName { owner: "", name: task.map_or(name, |it| it.framework_name.as_str()) };
+    let why = format!("no framework has the id or name {name:?}");
+    Err(run::or_history(source, ended, PageError::new(StatusCode::NOT_FOUND, why)).await)
+}
+
 pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
-    let text = name.clone();
-    let look = move |core: &Core, now| Ok((core.framework_details(now, &text)?, now));
-    let (details, now) = match source.leader.read(look).await {
-        Ok(found) => found,
-        Err(why) => return Err(run::with_history_link(&source, &name, why.into()).await),
-    };
+    let (details, now) = find(&source, &name).await?;
     let view = &details.view;
     let name = &details.view.info.name;
     let own = name.clone();

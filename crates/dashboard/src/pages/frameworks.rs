@@ -1,11 +1,13 @@
 //! The list of frameworks, with what each uses and what it is offered.
 
+use std::cmp::Reverse;
+
 use allot_core::views::{FrameworkState, FrameworkView};
 use maud::{Markup, html};
 
 use super::{PageResult, ROWS};
 use crate::html::components::{Tone, heading, table};
-use crate::html::format::{amounts, count, dash, number};
+use crate::html::format::{amounts, count, dash, gpus_on_narrow, natural_key, number};
 use crate::html::layout::Page;
 use crate::html::{charts, links};
 use crate::request::PageContext;
@@ -16,11 +18,19 @@ const SHOW: [(&str, &str); 4] = [
     ("offered", "holding offers"),
     ("disconnected", "disconnected"),
 ];
+const ORDERS: [(&str, &str); 4] =
+    [("share", "share"), ("name", "name"), ("tasks", "most tasks"), ("waiting", "most waiting")];
 const ROLES: usize = 3;
 
-pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
+pub async fn list(PageContext { source, params, grant, .. }: PageContext) -> PageResult {
     let search = params.search()?;
     let show = params.choice("state", "Show", &SHOW)?;
+    let order = params.choice("sort", "Sort by", &ORDERS)?;
+    let (owner, principal) = params.owner(grant.as_deref())?;
+    let owned = match principal {
+        Some(principal) => Some(source.frameworks_of(principal).await?),
+        None => None,
+    };
     let all = source.frameworks().await?;
     let keep = |it: &&FrameworkView| {
         let roles = || it.info.roles.iter().map(|role| role.as_str());
@@ -31,16 +41,21 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
             _ => true,
         };
         is_shown
+            && owned.as_ref().is_none_or(|owned| owned.contains(&it.info.name))
             && search.finds(|| [it.info.name.as_str(), it.id.as_str()].into_iter().chain(roles()))
     };
-    let found: Vec<_> = all.iter().filter(keep).collect();
+    let mut found: Vec<_> = all.iter().filter(keep).collect();
+    match order.value {
+        "name" => found.sort_by_cached_key(|it| natural_key(it.info.name.as_str())),
+        "tasks" => found.sort_by_key(|it| Reverse(it.live_tasks)),
+        "waiting" => found.sort_by_key(|it| Reverse(it.waiting_tasks)),
+        _ => {}
+    }
     let window = params.window(found.len(), ROWS)?;
     let none = if all.is_empty() { "No framework has connected." } else { "No framework matches." };
     let body = html! {
-        (heading(
-            "Frameworks", html! { (count(found.len(), "framework")) ", the largest share first" },
-        ))
-        (params.form("Search names and roles", &[&show], &[]))
+        (heading("Frameworks", count(found.len(), "framework")))
+        (params.form("Search names and roles", &[&show, &owner, &order], &[]))
         section.card #table { (rows(&found[window.rows.clone()], none)) }
         (params.pager(&window))
     };
@@ -70,7 +85,11 @@ pub fn rows(frameworks: &[&FrameworkView], none: &str) -> Markup {
             @if roles.len() > ROLES { span.quiet { " and " (roles.len() - ROLES) " more" } }
         };
         let cells = [
-            links::framework(&it.id, name),
+            html! {
+                (links::framework(name))
+                @if it.info.gateway.is_some() { " " span.tag { "Mesos" } }
+                (gpus_on_narrow(&it.used))
+            },
             badge(it),
             roles,
             charts::meter(it.share, None),
@@ -86,7 +105,7 @@ pub fn rows(frameworks: &[&FrameworkView], none: &str) -> Markup {
             "Framework|name",
             "State",
             "Roles|wide",
-            "Share|lean",
+            "Share|wide",
             "Used|wide",
             "Offered|wide",
             "Tasks|n",

@@ -1,26 +1,31 @@
 //! The list of jobs.
 
-use allot_model::Time;
+use std::cmp::Reverse;
+
+use allot_model::{Quantities, Resources, Time};
 use allot_sdk::api::{JobState, JobView};
 use maud::{Markup, html};
 
 use super::{PageResult, ROWS};
 use crate::html::components::{Tone, cell, heading, table};
-use crate::html::format::{ago, count, fraction, variant};
+use crate::html::format::{ago, amounts, count, fraction, gpus_on_narrow, variant};
 use crate::html::layout::Page;
 use crate::html::{charts, links};
 use crate::request::PageContext;
+use crate::source::jobs::JobName;
 
 const KINDS: [(&str, &str); 4] =
     [("all", "all"), ("service", "service"), ("batch", "batch"), ("cron", "cron")];
 const SHOW: [(&str, &str); 4] =
     [("all", "all"), ("active", "active"), ("troubled", "in trouble"), ("ended", "ended")];
+const ORDERS: [(&str, &str); 4] =
+    [("name", "name"), ("latest", "latest"), ("trouble", "trouble first"), ("owner", "owner")];
 
 fn tone(state: JobState) -> Tone {
     match state {
         JobState::Running => Tone::Good,
         JobState::Succeeded => Tone::Done,
-        JobState::Failed => Tone::Bad,
+        JobState::Failed | JobState::Failing | JobState::Unschedulable => Tone::Bad,
         JobState::Blocked | JobState::Degraded | JobState::RollingBack => Tone::Warn,
         JobState::Scheduled | JobState::Stopped | JobState::Unspecified => Tone::Idle,
         _ => Tone::Busy,
@@ -31,10 +36,34 @@ pub fn badge(state: JobState) -> Markup {
     tone(state).badge(variant(state))
 }
 
-pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
+/// When it was last changed, or its latest run began or ended.
+pub fn last_active(job: &JobView) -> Time {
+    let run = job.runs.first().map(|it| it.ended_unix_micros.unwrap_or(it.started_unix_micros));
+    Time::from_micros(job.changed_unix_micros.max(run.unwrap_or(0)))
+}
+
+/// What each of its tasks needs.
+pub fn needs(job: &JobView) -> Quantities {
+    let resources = job.resources.clone().and_then(|it| Resources::try_from(it).ok());
+    resources.unwrap_or_default().amounts().clone()
+}
+
+/// Its progress, and what has gone wrong if it is in trouble.
+pub fn summary(job: &JobView) -> Markup {
+    let has_failed =
+        matches!(job.state(), JobState::Failed | JobState::Failing | JobState::Degraded);
+    html! {
+        (job.summary)
+        @if has_failed && !job.last_failure.is_empty() { div.quiet { bdi { (job.last_failure) } } }
+    }
+}
+
+pub async fn list(PageContext { source, params, grant, .. }: PageContext) -> PageResult {
     let search = params.search()?;
     let show = params.choice("state", "Show", &SHOW)?;
     let kind = params.choice("kind", "Kind", &KINDS)?;
+    let order = params.choice("sort", "Sort by", &ORDERS)?;
+    let (owner, principal) = params.owner(grant.as_deref())?;
     let all = source.jobs().await?;
     let now = source.now().await?;
     let keep = |it: &&JobView| {
@@ -43,26 +72,35 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
         let is_shown = match show.value {
             "active" => !has_ended,
             "ended" => has_ended,
-            "troubled" => matches!(tone(it.state()), Tone::Warn | Tone::Bad),
+            "troubled" => allot_jobs::is_in_trouble(it),
             _ => true,
         };
         is_shown
+            && principal.is_none_or(|own| own.as_str() == it.owner)
             && (kind.value == "all" || kind.value == variant(it.kind()))
             && search.finds(|| [&*it.name, &it.role, &it.owner].into_iter())
     };
-    let found: Vec<_> = all.iter().filter(keep).collect();
+    let mut found: Vec<_> = all.iter().filter(keep).collect();
+    match order.value {
+        "latest" => found.sort_by_key(|it| Reverse(last_active(it))),
+        "trouble" => found.sort_by_key(|it| !allot_jobs::is_in_trouble(it)),
+        "owner" => found.sort_by(|a, b| a.owner.cmp(&b.owner)),
+        _ => {}
+    }
     let window = params.window(found.len(), ROWS)?;
     let rows = found[window.rows.clone()].iter().map(|it| {
+        let needs = needs(it);
         let cells = [
-            links::job(&it.name),
+            html! { (links::job(JobName::of(it))) (gpus_on_narrow(&needs)) },
             cell(variant(it.kind())),
             badge(it.state()),
             charts::meter(fraction(it.done, it.count), None),
-            cell(&it.summary),
+            summary(it),
+            amounts(&needs),
             links::role(&it.role),
-            ago(Time::from_micros(it.changed_unix_micros), now),
+            ago(last_active(it), now),
         ];
-        (&it.name, cells)
+        (JobName::of(it), cells)
     });
     let none = html! {
         @if all.is_empty() {
@@ -77,12 +115,13 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
         "State",
         "Up or done|wide",
         "Summary|text",
+        "Each needs|wide",
         "Role|name wide",
-        "Changed|n wide",
+        "Last change|n wide",
     ];
     let body = html! {
         (heading("Jobs", count(found.len(), "job")))
-        (params.form("Search names, roles and owners", &[&kind, &show], &[]))
+        (params.form("Search names, roles and owners", &[&kind, &show, &owner, &order], &[]))
         section.card #table { (table(columns, rows, none)) }
         (params.pager(&window))
     };

@@ -1,4 +1,5 @@
-//! The first page: who is using the cluster, whether that is fair, and what is waiting.
+//! The first page: what is in trouble, who is using the cluster, whether that is fair, and what is
+//! waiting.
 //!
 //! It is the same for every viewer, so it is rendered once and cached.
 
@@ -9,14 +10,15 @@ use allot_model::{RevocationMode, Time};
 use allot_sdk::api::{MasterState, MasterView};
 use maud::{Markup, html};
 
-use super::{PageResult, roles, waiting};
+use super::{PageResult, roles, trouble, waiting};
 use crate::html::charts::{self, Line};
 use crate::html::components::{Tone, card, cell, empty, heading, table};
 use crate::html::format::{count, dash, number, percent, sentence, variant};
 use crate::html::layout::Page;
 use crate::html::links;
 use crate::request::{PageContext, PageError};
-use crate::source::{Depth, MIN_TTL, Masters, Role, Source};
+use crate::source::masters::Masters;
+use crate::source::{Depth, MIN_TTL, Role, Source};
 
 /// The most roles shown. The chart has this many line styles.
 const ROLES: usize = 6;
@@ -33,6 +35,8 @@ async fn body(source: &Arc<Source>) -> Result<Markup, PageError> {
     let roles = source.roles().await?;
     let (demands, waits) = source.waiting(|_, _, _| true, 0, DEMANDS, Depth::Causes).await?;
     let masters = source.masters().await;
+    let troubled_jobs = trouble::jobs(source).await;
+    let closed_agents = trouble::agents(source, &status, now).await?;
     let summary = html! {
         a href="/ui/agents" { (count(status.agents, "agent")) } " · "
         a href="/ui/frameworks" { (count(status.frameworks, "framework")) } " · "
@@ -60,6 +64,7 @@ async fn body(source: &Arc<Source>) -> Result<Markup, PageError> {
     Ok(html! {
         (heading("Overview", summary))
         #notices { (notices(&status, masters.as_deref())) }
+        .columns #trouble { (troubled_jobs) (closed_agents) }
         .columns #glance {
             (card("capacity", "Capacity", "", capacity))
             (card(

@@ -4,142 +4,209 @@
 
 use std::time::Duration;
 
-use allot_model::{Principal, Time, units};
+use allot_model::{Principal, Quantities, ResourceName, Time, units};
 use allot_sdk::api::{HistoryFilter, HistorySummary, JobRun};
 use axum::http::StatusCode;
 use maud::{Markup, html};
 
-use super::{PageResult, ROWS, history, jobs, runs};
-use crate::html::components::{card, empty, fact, subject};
-use crate::html::format::{clock, count, fraction, number, percent, size, span};
+use super::{PageResult, ROWS, history, index, indices, jobs, runs};
+use crate::html::components::{Tone, card, empty, fact, subject};
+use crate::html::format::{amounts, clock, count, fraction, number, percent, size, span};
+use crate::html::grid::Grid;
 use crate::html::layout::Page;
-use crate::html::links;
+use crate::html::links::{self, RunAddress};
 use crate::request::{PageContext, PageError};
 use crate::source::Source;
+use crate::source::jobs::JobName;
 
-/// The archive keeps this many ranges of a run's failed indices.
-const FAILED_RANGES: usize = 1000;
 /// The archive sums up this many tasks.
 const SUMMED_TASKS: u64 = 100_000;
 
-struct Run {
+pub struct Run {
+    name: String,
     owner: String,
-    view: JobRun,
+    pub view: JobRun,
 }
 
-pub async fn show(PageContext { source, name, params, .. }: PageContext) -> PageResult {
-    let (state, states) = history::states(&params)?;
-    let principal = params.checked::<Principal>("principal")?;
-    let mut filter = HistoryFilter { job: name.clone(), principal, ..Default::default() };
-    let started = params.ordinal("started")?.map(|it| it as u64);
-    let mut run = None;
-    if let Some(number) = params.ordinal("run")? {
-        let found = find_run(&source, &name, number as u64, started).await?;
-        // The times leave out the tasks of other jobs that have had this name.
-        filter.since_unix_micros = Some(found.view.started_unix_micros);
-        filter.until_unix_micros = found.view.ended_unix_micros.map(|it| it.saturating_add(1));
-        filter.principal.clone_from(&found.owner);
-        filter.run = Some(found.view.number);
-        run = Some(found);
+impl Run {
+    pub fn job(&self) -> JobName<'_> {
+        JobName { owner: &self.owner, name: &self.name }
     }
-    let summary = source.summary(filter.clone()).await?;
-    let runs_before = params.get("runs_before").unwrap_or_default();
-    let past = match run {
-        Some(_) => Default::default(),
-        None => source.past_runs(&name, ROWS, runs_before).await?,
-    };
-    let before = params.get("before").unwrap_or_default();
-    let ended =
-        source.ended_tasks(HistoryFilter { states, ..filter.clone() }, ROWS, before).await?;
-    if run.is_none() && summary.tasks == 0 && past.runs.is_empty() && ended.tasks.is_empty() {
-        let why = format!("the archive has no ended task or run of a job or framework {name:?}");
-        return Err(PageError::new(StatusCode::NOT_FOUND, why));
+
+    pub fn address(&self) -> RunAddress {
+        RunAddress::new(self.job(), self.view.number, self.view.started_unix_micros)
     }
-    let now = source.now().await?;
-    let own_runs = past.runs.iter();
-    let own_runs =
-        own_runs.filter(|it| filter.principal.is_empty() || it.owner == filter.principal);
-    let title = run.as_ref().map_or(name.clone(), |it| format!("{name}, run {}", it.view.number));
-    let badge = html! {
-        @if let Some(run) = &run { (jobs::badge(run.view.state())) }
-        @else if !filter.principal.is_empty() { span.quiet { "of " (filter.principal) } }
-    };
-    let other_tasks = html! {
-        @if state.value == "all" { a href=(params.with("state", "failed")) { "Only the failed" } }
-        @else { (state.value) " · " a href=(params.with("state", "")) { "All" } }
-    };
-    let body = html! {
-        (subject("History", &title, badge))
-        @if let Some(run) = &run { section.card #facts { (facts(&name, run, now)) } }
-        (card("summary", "Summary", "of its ended tasks", summary_facts(&summary)))
-        @if !past.runs.is_empty() {
-            @let views = own_runs.filter_map(|it| it.run.as_ref());
-            (card("runs", "Ended runs", "the latest first", runs::rows(&name, views, true, now)))
-            @let older = Some(&*past.next_page_token).filter(|it| !it.is_empty());
-            (params.cursor_pager("runs_before", older))
+
+    /// Selects its tasks. The times leave out those of other jobs that have had this name.
+    pub fn filter(&self) -> HistoryFilter {
+        HistoryFilter {
+            job: self.name.clone(),
+            principal: self.owner.clone(),
+            run: Some(self.view.number),
+            since_unix_micros: Some(self.view.started_unix_micros),
+            until_unix_micros: self.view.ended_unix_micros.map(|it| it.saturating_add(1)),
+            ..Default::default()
         }
-        (card("tasks", "Ended tasks", other_tasks, history::rows(&ended.tasks, now)))
-        (params.cursor_pager("before", ended.older.as_deref()))
+    }
+}
+
+pub async fn show(context: PageContext) -> PageResult {
+    let PageContext { name, params, .. } = &context;
+    let principal = params.checked::<Principal>("principal")?;
+    let job = JobName { owner: &principal, name };
+    let Some(number) = params.ordinal("run")? else { return show_all(&context, job).await };
+    let run = find_run(&context, job, number as u64, params.number("started")?).await?;
+    match params.number("index")? {
+        Some(index) => index::show(&context, &run, index).await,
+        None => show_run(&context, &run).await,
+    }
+}
+
+async fn show_run(context: &PageContext, run: &Run) -> PageResult {
+    let PageContext { source, params, .. } = context;
+    let now = source.now().await?;
+    let indices = indices::cards(&run.address(), &run.view, params)?;
+    let ended = if source.has_archive() {
+        Some(EndedCards::of(context, run.filter(), now).await?)
+    } else {
+        None
+    };
+    let title = format!("{}, run {}", run.job(), run.view.number);
+    let body = html! {
+        (subject("History", &title, jobs::badge(run.view.state())))
+        section.card #facts { (facts(run, now)) }
+        (indices)
+        @if let Some(ended) = ended { (ended.summary) (ended.tasks) }
     };
     Ok(Page::fixed(title, body))
 }
 
-/// A run that is still going comes from the scheduler. An ended one comes from the archive if it is
-/// there, because the scheduler forgets the failed indices of earlier runs.
+async fn show_all(context: &PageContext, job: JobName<'_>) -> PageResult {
+    let PageContext { source, params, .. } = context;
+    let now = source.now().await?;
+    let filter =
+        HistoryFilter { job: job.name.into(), principal: job.owner.into(), ..Default::default() };
+    let ended = EndedCards::of(context, filter, now).await?;
+    let title = job.to_string();
+    let past =
+        source.past_runs(&title, ROWS, params.get("runs_before").unwrap_or_default()).await?;
+    if ended.is_empty && past.runs.is_empty() {
+        let why = format!("the archive has no ended task or run of a job or framework {title:?}");
+        return Err(PageError::new(StatusCode::NOT_FOUND, why));
+    }
+    let runs: Vec<_> = (past.runs.iter())
+        .filter_map(|it| Some((JobName { owner: &it.owner, name: &it.job }, it.run.as_ref()?)))
+        .collect();
+    let body = html! {
+        (subject("History", &title, html! {}))
+        #notices {
+            @if params.get("gone").is_some() {
+                (Tone::Idle.notice("It has ended or was removed. This is its history."))
+            }
+        }
+        (ended.summary)
+        @if !runs.is_empty() {
+            (card("runs", "Ended runs", "the latest first", runs::rows(&runs, now)))
+            @let older = Some(&*past.next_page_token).filter(|it| !it.is_empty());
+            (params.cursor_pager("runs_before", older))
+        }
+        (ended.tasks)
+    };
+    Ok(Page::fixed(title, body))
+}
+
+/// The cards about the ended tasks that a filter selects.
+struct EndedCards {
+    summary: Markup,
+    tasks: Markup,
+    is_empty: bool,
+}
+
+impl EndedCards {
+    async fn of(
+        context: &PageContext,
+        filter: HistoryFilter,
+        now: Time,
+    ) -> Result<Self, PageError> {
+        let PageContext { source, params, .. } = context;
+        let (state, states) = history::states(params)?;
+        let summary = source.summary(filter.clone()).await?;
+        let before = params.get("before").unwrap_or_default();
+        let ended = source.ended_tasks(HistoryFilter { states, ..filter }, ROWS, before).await?;
+        let other_tasks = html! {
+            @if state.value == "all" {
+                a href={ (params.with("state", "failed")) "#tasks" } { "Only the failed" }
+            } @else { (state.value) " · " a href={ (params.with("state", "")) "#tasks" } { "All" } }
+        };
+        let latest = ended.tasks.first().map(|it| it.resources.amounts());
+        let gpus =
+            latest.map(|it| it.map(|name, it| if *name == ResourceName::gpus() { it } else { 0 }));
+        let facts = summary_facts(&summary, gpus.filter(|it| !it.is_empty()));
+        Ok(Self {
+            summary: card("summary", "Summary", "of its ended tasks", facts),
+            tasks: html! {
+                (card("tasks", "Ended tasks", other_tasks, history::rows(&ended.tasks, now)))
+                (params.cursor_pager("before", ended.older.as_deref()))
+            },
+            is_empty: summary.tasks == 0 && ended.tasks.is_empty(),
+        })
+    }
+}
+
+/// The scheduler has every index of an open run and of the latest. Of other runs, only the archive
+/// has the failed indices.
 async fn find_run(
-    source: &Source,
-    name: &str,
+    PageContext { source, grant, .. }: &PageContext,
+    job: JobName<'_>,
     number: u64,
     started: Option<u64>,
 ) -> Result<Run, PageError> {
-    let past = source.past_run(name.into(), number, started).await?;
-    let past = past.and_then(|it| Some(Run { owner: it.owner, view: it.run? }));
-    let job = match source.scheduler() {
-        Ok(scheduler) => scheduler.view(&None, name.into()).await.ok(),
-        Err(_) => None,
-    };
-    let current = job.filter(|it| it.name == name).and_then(|job| {
+    let current = source.job(grant, job).await.ok().and_then(|job| {
         let view = job.runs.into_iter().find(|it| it.number == number)?;
         let is_wanted = started.is_none_or(|started| view.started_unix_micros <= started);
-        is_wanted.then_some(Run { owner: job.owner, view })
+        is_wanted.then_some(Run { name: job.name, owner: job.owner, view })
     });
-    let is_going = current.as_ref().is_some_and(|it| it.view.ended_unix_micros.is_none());
-    let found = if is_going { current } else { past.or(current) };
-    found.ok_or_else(|| {
-        let why = format!("the archive has no run {number} among the latest of a job {name:?}");
+    let is_complete = current.as_ref().is_some_and(|Run { view, .. }| {
+        view.ended_unix_micros.is_none()
+            || allot_jobs::parts(view).iter().all(|it| Grid::of(it.1).is_complete())
+    });
+    let mut past = None;
+    if !is_complete && source.has_archive() {
+        past = source.past_run(job.to_string(), number, started).await?;
+    }
+    let past = past.and_then(|it| Some(Run { name: it.job, owner: it.owner, view: it.run? }));
+    past.or(current).ok_or_else(|| {
+        let why = format!("the archive has no run {number} among the latest of a job \"{job}\"");
         PageError::new(StatusCode::NOT_FOUND, why)
     })
 }
 
-fn facts(job: &str, Run { owner, view }: &Run, now: Time) -> Markup {
+fn facts(run: &Run, now: Time) -> Markup {
+    let Run { name, owner, view } = run;
     let started = Time::from_micros(view.started_unix_micros);
     let ended = view.ended_unix_micros.map(Time::from_micros);
     html! {
         dl.facts {
             (fact("Job", html! {
-                (links::job(job)) " · " a href=(links::history_of(job, owner)) { "all its runs" }
+                (links::job(run.job())) " · "
+                a href=(links::history_of(name, owner)) { "all its runs" }
             }))
-            @if !owner.is_empty() { (fact("Owner", owner)) }
             (fact("Succeeded", html! {
                 (number(view.succeeded_count)) " of " (number(view.count))
             }))
             (fact("Failed", number(view.failed_count)))
-            (fact("Started (UTC)", clock(started, now)))
+            @if view.left_out_count > 0 { (fact("Left out", number(view.left_out_count))) }
+            (fact("Started", clock(started, now)))
             @if let Some(ended) = ended {
-                (fact("Ended (UTC)", clock(ended, now)))
+                (fact("Ended", clock(ended, now)))
                 (fact("Took", span(ended.since(started))))
             }
-        }
-        @if !view.failed.is_empty() {
-            p #failed { b { "Failed indices: " } (runs::indices(&view.failed, FAILED_RANGES)) }
-        }
-        @if view.failed.len() >= FAILED_RANGES {
-            p.footnote { "Only the first " (number(FAILED_RANGES)) " ranges are kept." }
         }
     }
 }
 
-fn summary_facts(it: &HistorySummary) -> Markup {
+/// `gpus` are those of the latest task.
+fn summary_facts(it: &HistorySummary, gpus: Option<Quantities>) -> Markup {
     if it.tasks == 0 {
         return empty("None of its tasks has ended.");
     }
@@ -175,6 +242,7 @@ fn summary_facts(it: &HistorySummary) -> Markup {
             }
             (fact("CPUs", cpus))
             (fact("Memory", mem))
+            @if let Some(gpus) = &gpus { (fact("GPUs", html! { "asked for " (amounts(gpus)) })) }
             @if next_cpus.is_some() || next_mem.is_some() {
                 (fact("Next time, ask for", next_time))
             }
@@ -185,10 +253,13 @@ fn summary_facts(it: &HistorySummary) -> Markup {
     }
 }
 
-/// If no job or framework has this name but the archive knows it, adds a link to its history.
-pub async fn with_history_link(source: &Source, name: &str, mut problem: PageError) -> PageError {
-    if problem.status == StatusCode::NOT_FOUND && source.has_history(name).await {
-        problem.link = Some(html! { a href=(links::history_of(name, "")) { "See its history" } });
+/// If the problem is that no job or framework has this name, but the archive knows it, sends the
+/// reader to its history.
+pub async fn or_history(source: &Source, job: JobName<'_>, problem: PageError) -> PageError {
+    if problem.status != StatusCode::NOT_FOUND || !source.has_history(job).await {
+        return problem;
     }
-    problem
+    let filters = [("principal", job.owner), ("gone", "yes")];
+    let filters = &filters[usize::from(job.owner.is_empty())..];
+    PageError::moved(links::filtered(&format!("history/{}", job.name), filters))
 }

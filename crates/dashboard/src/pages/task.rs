@@ -1,42 +1,62 @@
 //! One task, live or archived: its history, its end, its usage against its limits, and its output.
 //!
-//! Its environment and its files are never shown.
+//! Its environment is never shown.
 
 use std::time::Duration;
 
 use allot_core::Core;
 use allot_model::{
-    AgentId, Outcome, OverheadPolicy, Reason, ResourceName, TaskId, TaskState, Time, units,
+    AgentId, Grant, Outcome, OverheadPolicy, Reason, ResourceName, TaskId, TaskState, Time, units,
 };
 use allot_sdk::api::ClusterEvent;
 use axum::http::StatusCode;
 use maud::{Markup, html};
 
-use super::PageResult;
-use crate::html::components::{Tone, card, cell, empty, fact, pairs, subject, table, task_badge};
+use super::{PageResult, output};
+use crate::html::components::{
+    Tone, card, cell, commands, empty, fact, pairs, subject, subject_within, table, task_badge,
+};
 use crate::html::format::{
-    ago, amount, amounts, clock, dash, fraction, number, sentence, size, spaced, span,
+    ago, amount, amounts, clock, dash, fraction, number, sentence, spaced, span,
 };
 use crate::html::layout::Page;
 use crate::html::{charts, links};
 use crate::request::{PageContext, PageError};
-use crate::source::sandbox::{Output, Reading};
+use crate::source::Source;
+use crate::source::readings::Reading;
+use crate::source::sandbox::may_read_files;
 use crate::source::task::Task;
 
 const EVENTS: usize = 50;
 /// The most characters of a command line that are shown.
 const COMMAND: usize = 4000;
 
-pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageResult {
-    let task = Task::try_from(source.leader.find_task(name.clone()).await?)?;
-    let Task { view, status, .. } = &task;
-    // Refuse a match by prefix: once `web.1` is forgotten, its URL must not show `web.10`.
-    if view.id != name && view.name != name {
-        return Err(PageError::new(
-            StatusCode::NOT_FOUND,
-            format!("no task has the id or name {name:?}"),
-        ));
+/// The task with exactly this id or name. Once `web.1` is forgotten, its URL must not show `web.10`.
+pub async fn find(source: &Source, name: &str) -> Result<Task, PageError> {
+    let task = Task::try_from(source.leader.find_task(name.into()).await?)?;
+    if task.view.id != name && task.view.name != name {
+        let why = format!("no task has the id or name {name:?}");
+        return Err(PageError::new(StatusCode::NOT_FOUND, why));
     }
+    Ok(task)
+}
+
+/// The heading of a page about the task's output or files.
+pub fn part_heading(task: &Task, part: &str) -> Markup {
+    let badge = task_badge(task.status.state, task.status.healthy);
+    subject_within(task.title(), &format!("/ui/tasks/{}", task.view.id), part, badge)
+}
+
+/// A link to the task's files after `lead`, unless the viewer's kind of token reads none.
+pub fn files_link(task: &str, grant: Option<&Grant>, lead: &str) -> Markup {
+    html! {
+        @if may_read_files(grant) { (lead) a href={ "/ui/tasks/" (task) "/files" } { "Its files" } }
+    }
+}
+
+pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageResult {
+    let task = find(&source, &name).await?;
+    let Task { view, status, .. } = &task;
     let id: TaskId = view.id.parse()?;
     let agent: AgentId = view.agent_id.parse()?;
     let keys = (id.clone(), agent.clone());
@@ -53,15 +73,15 @@ pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageR
     let events = source.events(EVENTS, move |_, it| it.task == own).await?;
     let is_measured = matches!(status.state, TaskState::Running | TaskState::Killing);
     let host = Some(&view.executor_id).filter(|it| !it.is_empty());
-    let (readings, output) = tokio::join!(
+    let (readings, tails) = tokio::join!(
         async {
-            if is_measured && host.is_none() { Some(source.usage(&agent).await) } else { None }
+            if is_measured && host.is_none() { Some(source.readings(&agent).await) } else { None }
         },
         async {
             if status.state == TaskState::Staging {
                 None
             } else {
-                Some(source.output(grant, &id).await)
+                Some(source.tails(grant.clone(), &id).await)
             }
         },
     );
@@ -85,23 +105,38 @@ pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageR
     let body = html! {
         (subject("Tasks", title, task_badge(status.state, status.healthy)))
         #notices { (status_notice(&task)) }
-        section.card #facts { (facts(&task)) }
+        section.card #facts { (facts(&task)) (commands(next_commands(&task))) }
         .columns #glance {
             (card("usage", "Usage against its limits", "", usage))
-            (card("history", "History", "UTC", history(&task, &events, now)))
+            (card("history", "History", "", history(&task, &events, now)))
         }
         (card(
             "output",
             "Output",
-            html! { "all of it: " code { "allot logs " (id) } },
-            streams(output, status.state),
+            files_link(&view.id, grant.as_deref(), ""),
+            match tails {
+                Some(tails) => output::tails(&view.id, tails, status.state.is_ended()),
+                None => empty("It has not started yet."),
+            },
         ))
     };
     Ok(Page { is_live: !is_archived, ..Page::new(title, body) })
 }
 
+fn next_commands(Task { view, status, .. }: &Task) -> [(&'static str, String); 2] {
+    let id = &view.id;
+    if status.state.is_ended() {
+        [
+            ("All output", format!("allot logs {id}")),
+            ("Copy its files", format!("allot cp {id}: {id}")),
+        ]
+    } else {
+        [("Follow output", format!("allot logs -f {id}")), ("Kill it", format!("allot kill {id}"))]
+    }
+}
+
 /// A notice that says why the task is in its state, unless it is running normally.
-fn status_notice(Task { status, .. }: &Task) -> Markup {
+pub fn status_notice(Task { status, .. }: &Task) -> Markup {
     let tone = match status.state.outcome() {
         Some(Outcome::Finished) => Tone::Done,
         Some(Outcome::Failed | Outcome::Lost) => Tone::Bad,
@@ -136,15 +171,25 @@ fn command_line(argv: &[String]) -> String {
 }
 
 fn facts(task: &Task) -> Markup {
-    let Task { view, resources, overhead, status } = task;
+    let Task { view, resources, overhead, .. } = task;
     let mut options = view.options.clone();
     let user = options.remove("user");
-    // Its framework may be gone, and only a name leads on to that one's history.
-    let framework = if status.state.is_ended() { &view.framework_name } else { &view.framework_id };
     html! {
         dl.facts {
-            @if task.has_job() { (fact("Job", links::job(&view.job))) }
-            (fact("Framework", links::framework(framework, &view.framework_name)))
+            @if let Some(job) = task.job() { (fact("Job", links::job(job))) }
+            @if let Some((address, it)) = task.run() {
+                (fact("Part of", html! {
+                    a href=(address) { "run " (it.run) } ", "
+                    @if it.is_notification() { "as its notification " (it.step) }
+                    @else {
+                        a href=(address.indices(it.step, it.index..it.index.saturating_add(1))) {
+                            @if !it.step.is_empty() { "step " (it.step) ", " }
+                            "index " (it.index)
+                        }
+                    }
+                }))
+            }
+            (fact("Framework", links::framework(&view.framework_name)))
             (fact("Role", links::role(&view.role)))
             (fact("Agent", links::agent(&view.agent_id, &view.hostname)))
             (fact("Resources", amounts(resources.amounts())))
@@ -266,40 +311,6 @@ fn history(task: &Task, events: &[ClusterEvent], now: Time) -> Markup {
                     (clock(time, now))
                     div { b { (what) } " " bdi.quiet { (detail) } }
                     span.quiet { (ago(time, now)) }
-                }
-            }
-        }
-    }
-}
-
-fn streams(output: Option<Result<Output, PageError>>, state: TaskState) -> Markup {
-    let Output { tails, why_partial } = match output {
-        None => return empty("It has not started yet."),
-        Some(Err(problem)) => return empty(sentence(&problem.message)),
-        Some(Ok(output)) => output,
-    };
-    html! {
-        @if let Some(why) = why_partial {
-            (Tone::Warn.notice(html! {
-                bdi { (sentence(&why)) }
-                " The archive has kept up to the last 16 KiB of its output."
-            }))
-        }
-        @for (name, tail) in ["stdout", "stderr"].into_iter().zip(&tails) {
-            @let text = tail.text();
-            .stream data-key=(name) {
-                h3 {
-                    (name) " "
-                    span.quiet {
-                        @if tail.skipped > 0 { "after the first " (size(tail.skipped)) }
-                        @else if text.is_empty() && state.is_ended() { "is empty" }
-                        @else if text.is_empty() { "is empty so far" }
-                    }
-                }
-                @if !text.is_empty() {
-                    pre.log id=(name) tabindex="0" role="region" aria-label=(name) {
-                        code { (text) }
-                    }
                 }
             }
         }

@@ -5,30 +5,42 @@ use allot_model::{DemandKey, FrameworkName, RoleName};
 use maud::{Markup, html};
 
 use super::PageResult;
-use crate::html::components::{Tone, card, cell, empty, fact, heading, table};
-use crate::html::format::{amounts, count, count_or_dash, number, percent, sentence, span};
+use crate::html::components::{Tone, card, cell, commands, empty, fact, heading, table};
+use crate::html::format::{
+    amounts, count, count_or_dash, gpus_on_narrow, number, percent, sentence, span,
+};
 use crate::html::layout::Page;
 use crate::html::links;
 use crate::request::PageContext;
+use crate::source::jobs::JobName;
 use crate::source::{Depth, Wait};
 
 /// The demands on one page. Explaining each one reads every agent.
 pub const DEMANDS: usize = 10;
 const NOTHING_WAITS: &str = "Nothing is waiting.";
 
-pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult {
+pub async fn list(PageContext { source, params, grant, .. }: PageContext) -> PageResult {
     let search = params.search()?;
     let [framework, demand, job] = ["framework", "demand", "job"].map(|it| params.owned(it));
     let role = params.get("role").map(str::parse).transpose()?;
+    let (owner, principal) = params.owner(grant.as_deref())?;
+    let owned = match principal {
+        Some(principal) => Some(source.frameworks_of(principal).await?),
+        None => None,
+    };
     let is_filtered = !search.is_empty()
+        || owned.is_some()
         || role.is_some()
         || [&framework, &demand, &job].iter().any(|it| it.is_some());
     let keep = move |name: &FrameworkName, own: &RoleName, key: &DemandKey| {
+        let own_job = JobName::of_demand(name, key);
+        let is_owned = owned.as_ref().is_none_or(|it| it.contains(name));
         let name = name.as_str();
         let key = key.as_str();
-        framework.as_ref().is_none_or(|it| it == name)
+        is_owned
+            && framework.as_ref().is_none_or(|it| it == name)
             && demand.as_ref().is_none_or(|it| it == key)
-            && job.as_deref().is_none_or(|it| links::job_of_demand(name, key) == Some(it))
+            && job.as_deref().is_none_or(|it| own_job.is_some_and(|own| own.is_selected_by(it)))
             && role.as_ref().is_none_or(|it| own.is_within(it))
             && search.finds(|| [name, own.as_str(), key].into_iter())
     };
@@ -37,7 +49,7 @@ pub async fn list(PageContext { source, params, .. }: PageContext) -> PageResult
     let (all, waits) = source.waiting(keep, window.rows.start, DEMANDS, Depth::Revocation).await?;
     let body = html! {
         (heading("Waiting", html! { (count(all, "demand")) ", the oldest first" }))
-        (params.form("Search frameworks and roles", &[], &["framework", "demand", "job", "role"]))
+        (params.form("Search frameworks and roles", &[&owner], &["framework", "demand", "job", "role"]))
         @if waits.is_empty() {
             section.card {
                 (empty(if is_filtered {
@@ -57,9 +69,9 @@ fn key(waiting: &WaitingDemand) -> String {
 
 /// A link to the demand's job, or else to its framework.
 fn owner(waiting: &WaitingDemand) -> Markup {
-    match links::job_of_demand(waiting.framework_name.as_str(), waiting.demand.key.as_str()) {
+    match JobName::of_demand(&waiting.framework_name, &waiting.demand.key) {
         Some(job) => html! { span.quiet { "job " } (links::job(job)) },
-        None => links::framework(&waiting.framework, &waiting.framework_name),
+        None => links::framework(&waiting.framework_name),
     }
 }
 
@@ -93,7 +105,7 @@ pub fn brief(waits: &[Wait]) -> Markup {
         (
             key(waiting),
             [
-                owner(waiting),
+                html! { (owner(waiting)) (gpus_on_narrow(waiting.demand.shape.amounts())) },
                 links::role(&waiting.role),
                 cell(tasks),
                 shape,
@@ -116,9 +128,12 @@ pub fn explained(wait: &Wait) -> Markup {
     let demand = &waiting.demand;
     let framework = waiting.framework_name.as_str();
     let demand_key = demand.key.as_str();
-    let (who, way) = match links::job_of_demand(framework, demand_key) {
-        Some(job) => (job, html! { a href={ "/ui/jobs/" (job) } { "The job" } }),
-        None => (framework, links::framework(&waiting.framework, "The framework")),
+    let (who, way) = match JobName::of_demand(&waiting.framework_name, &demand.key) {
+        Some(job) => (job.to_string(), html! { a href=(links::job_address(job)) { "The job" } }),
+        None => (
+            framework.into(),
+            html! { a href={ "/ui/frameworks/" (framework) } { "The framework" } },
+        ),
     };
     let title =
         format!("{who}: {} waiting for {}", count(demand.count, "task"), span(waiting.waited));
@@ -139,7 +154,7 @@ pub fn explained(wait: &Wait) -> Markup {
             }
             @if let Some(explanation) = explanation { (queue_facts(explanation)) }
         }
-        @if let Some(explanation) = explanation { (causes(waiting, explanation)) }
+        @if let Some(explanation) = explanation { (causes(&who, explanation)) }
     };
     card(&key(waiting), &title, way, body)
 }
@@ -161,7 +176,7 @@ fn queue_facts(it: &Explanation) -> Markup {
     }
 }
 
-fn causes(waiting: &WaitingDemand, it: &Explanation) -> Markup {
+fn causes(who: &str, it: &Explanation) -> Markup {
     let rows = it.causes.iter().enumerate().map(|(index, cause)| {
         (index, [count_or_dash(cause.agents), cell(&cause.detail), cell(cause.remedy())])
     });
@@ -177,10 +192,7 @@ fn causes(waiting: &WaitingDemand, it: &Explanation) -> Markup {
         }
         @if !it.revocation.is_empty() { p.footnote { (sentence(&it.revocation)) } }
         @else if it.place_in_line > 0 {
-            p.footnote {
-                code { "allot explain " (waiting.framework_name) }
-                " says whether revocation will help."
-            }
+            (commands([("Will revocation help?", format!("allot explain {who}"))]))
         }
     }
 }

@@ -9,6 +9,7 @@ use allot_master::extension::History;
 use allot_proto::v1::{self, HistoryFilter, HistorySummary, ListRunsResponse, PastRun};
 use axum::http::StatusCode;
 
+use super::jobs::JobName;
 use super::task::Task;
 use super::{MIN_TTL, Source};
 use crate::request::PageError;
@@ -65,10 +66,19 @@ impl Source {
     }
 
     /// Whether the archive has a task or a run of the job or framework with this name.
-    pub async fn has_history(&self, name: &str) -> bool {
+    pub async fn has_history(&self, job: JobName<'_>) -> bool {
+        // An empty filter would select every task.
+        if job.name.is_empty() {
+            return false;
+        }
+        let name = &job.to_string();
         let make = |_| async {
             let began = Instant::now();
-            let filter = HistoryFilter { job: name.into(), ..Default::default() };
+            let filter = HistoryFilter {
+                job: job.name.into(),
+                principal: job.owner.into(),
+                ..Default::default()
+            };
             let is_found = !self.ended_tasks(filter, 1, "").await?.tasks.is_empty()
                 || !self.past_runs(name, 1, "").await?.runs.is_empty();
             Ok::<_, PageError>((is_found, lifetime_since(began)))
@@ -86,7 +96,8 @@ impl Source {
         self.caches.summaries.get(key, make).await
     }
 
-    /// One page of a job's ended runs, the latest first.
+    /// One page of a job's ended runs, the latest first. `job` is `OWNER/NAME`, or `NAME` for any
+    /// owner's.
     pub async fn past_runs(
         &self,
         job: &str,

@@ -8,10 +8,16 @@ mod archive;
 mod cache;
 pub mod events;
 pub mod history;
+pub mod jobs;
+pub mod masters;
+pub mod output;
+pub mod permits;
+pub mod readings;
 pub mod sandbox;
 pub mod task;
+pub mod terminal;
 
-use std::collections::BTreeMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -19,46 +25,50 @@ use allot_core::Core;
 use allot_core::views::{
     AgentView, Explanation, FrameworkView, Page, PageRequest, RoleView, TaskBrief, WaitingDemand,
 };
-use allot_jobs::Jobs;
-use allot_master::extension::Leader;
+use allot_master::extension::{Handovers, Leader};
 use allot_model::{
-    AgentId, DemandKey, FrameworkId, FrameworkName, Principal, Quantities, Refusal, RefusalKind,
-    RoleName, Time,
+    AgentId, DemandKey, FrameworkId, FrameworkName, Principal, Quantities, Refusal, RoleName, Time,
 };
 use allot_sdk::{Operator, api};
 use maud::Markup;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OnceCell;
 
 use self::accounts::{Accounts, Per};
 pub use self::cache::Cache;
 use self::events::Events;
 use self::history::History;
-use self::sandbox::Readings;
+use self::masters::KnownMasters;
+use self::permits::Permits;
+use self::readings::{Readings, Sums};
 use crate::CurrentJobs;
 use crate::html::format::natural_key;
-use crate::request::PageError;
 
 /// The most pages being rendered at once: half of the core's quota of reads.
 const PAGES_AT_ONCE: usize = 128;
 /// A page may wait seconds for an agent, so one principal must not be able to take every permit.
 const PAGES_PER_PRINCIPAL: usize = 32;
+/// A download holds about one piece of 1 MiB, for as long as the browser takes.
+const DOWNLOADS_AT_ONCE: usize = 64;
+const DOWNLOADS_PER_PRINCIPAL: usize = 4;
+/// The frameworks whose owners one read of the core looks up.
+const OWNERS_AT_ONCE: usize = 50;
 /// The shortest time for which anything is cached.
 pub const MIN_TTL: Duration = Duration::from_millis(500);
 /// Predicting a revocation may examine every task. One page examines at most this many in all.
 const PREDICTION_TASK_BUDGET: usize = 20_000;
-const MASTERS_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Source {
     pub leader: Leader,
     current_jobs: CurrentJobs,
-    permits: Arc<Semaphore>,
-    /// The number of tokens bounds this map.
-    principal_permits: Mutex<BTreeMap<Principal, Arc<Semaphore>>>,
+    /// `None` on a master without credentials.
+    pub handovers: Option<Handovers>,
+    pub page_permits: Permits,
+    pub download_permits: Permits,
     operator: OnceCell<Operator>,
     history: Mutex<History>,
-    /// The latest list of masters, and whether a page has asked for it since it was last refreshed.
-    masters: Mutex<(Option<Arc<Masters>>, bool)>,
+    masters: Mutex<KnownMasters>,
+    sums: Sums,
     pub caches: Caches,
 }
 
@@ -73,7 +83,8 @@ pub struct Caches {
     stranded: Cache<Quantities>,
     explanations: Cache<Option<Explanation>, (FrameworkId, DemandKey, bool)>,
     open_offers: Cache<Option<Explanation>, FrameworkId>,
-    usage: Cache<Readings, AgentId>,
+    owners: Cache<Owners>,
+    readings: Cache<Readings, AgentId>,
     accounts: Cache<Accounts, (api::UsageBy, Per)>,
     summaries: Cache<api::HistorySummary, String>,
     runs: Cache<allot_proto::v1::ListRunsResponse, (String, usize, String)>,
@@ -98,8 +109,8 @@ pub struct Role {
     pub takes_open_offers: bool,
 }
 
-/// The masters, or why they could not be listed.
-pub type Masters = Result<Vec<api::MasterView>, String>;
+/// The name and the owner of each framework.
+type Owners = HashMap<FrameworkId, (FrameworkName, Option<Principal>)>;
 
 /// A waiting demand and its explanation, which is `None` if the demand was served meanwhile.
 pub type Wait = (WaitingDemand, Arc<Option<Explanation>>);
@@ -112,10 +123,12 @@ fn lifetime(rows: usize, each_second: usize) -> Duration {
 impl Source {
     pub fn start(leader: Leader, current_jobs: CurrentJobs) -> Arc<Self> {
         let source = Arc::new(Self {
+            handovers: leader.handovers(),
             leader,
             current_jobs,
-            permits: Arc::new(Semaphore::new(PAGES_AT_ONCE)),
-            principal_permits: Mutex::default(),
+            page_permits: Permits::new("pages", PAGES_AT_ONCE, PAGES_PER_PRINCIPAL),
+            download_permits: Permits::new("downloads", DOWNLOADS_AT_ONCE, DOWNLOADS_PER_PRINCIPAL),
+            sums: Sums::default(),
             operator: OnceCell::new(),
             history: Mutex::default(),
             masters: Mutex::default(),
@@ -123,28 +136,6 @@ impl Source {
         });
         tokio::spawn(sample_and_evict(Arc::downgrade(&source)));
         source
-    }
-
-    /// Permits to render one page: one of the principal's, and one of the master's.
-    pub fn acquire_permits(
-        &self,
-        principal: Option<&Principal>,
-    ) -> Result<Vec<OwnedSemaphorePermit>, Refusal> {
-        let own = principal.map(|it| {
-            let mut all = self.principal_permits.lock();
-            all.entry(it.clone())
-                .or_insert_with(|| Semaphore::new(PAGES_PER_PRINCIPAL).into())
-                .clone()
-        });
-        let permits =
-            own.into_iter().chain([self.permits.clone()]).map(Semaphore::try_acquire_owned);
-        permits.collect::<Result<_, _>>().map_err(|_| {
-            let why = format!(
-                "the master renders at most {PAGES_AT_ONCE} pages at once, and \
-                 {PAGES_PER_PRINCIPAL} for one principal; try again"
-            );
-            Refusal::new(RefusalKind::Busy, why)
-        })
     }
 
     /// An in-process client with an admin's rights. Check the viewer's own rights before using it.
@@ -235,28 +226,36 @@ impl Source {
         self.caches.tasks.get((), make).await
     }
 
-    pub fn scheduler(&self) -> Result<Jobs, Refusal> {
-        let none = || Refusal::new(RefusalKind::NotFound, "this master runs no job scheduler");
-        (self.current_jobs)().ok_or_else(none)
-    }
-
-    /// All jobs, by name, without their instances.
-    pub async fn jobs(&self) -> Result<Arc<Vec<api::JobView>>, PageError> {
-        let make = |_| async {
-            let scheduler = self.scheduler()?;
-            let mut jobs = Vec::new();
-            let mut token = String::new();
-            loop {
-                let page = scheduler.list(&None, api::Page { size: 0, token }).await?;
-                jobs.extend(page.jobs);
-                token = page.next_page_token;
-                if token.is_empty() {
-                    let lifetime = lifetime(jobs.len(), 2000);
-                    return Ok((jobs, lifetime));
+    /// The names of this principal's frameworks.
+    pub async fn frameworks_of(
+        &self,
+        principal: &Principal,
+    ) -> Result<HashSet<FrameworkName>, Refusal> {
+        // A framework keeps its owner, so only new ones are looked up.
+        let make = |earlier: Option<Arc<Owners>>| async move {
+            let mut owners = Owners::new();
+            let mut unknown = Vec::new();
+            for id in self.frameworks().await?.iter().map(|it| it.id.clone()) {
+                match earlier.as_ref().and_then(|it| it.get(&id)) {
+                    Some(known) => drop(owners.insert(id, known.clone())),
+                    None => unknown.push(id),
                 }
             }
+            for ids in unknown.chunks(OWNERS_AT_ONCE) {
+                let ids = ids.to_vec();
+                let look = move |core: &Core, now| {
+                    let found = ids.iter().flat_map(|id| core.framework_details(now, id.as_str()));
+                    Ok(Vec::from_iter(
+                        found.map(|it| (it.view.id, (it.view.info.name, it.principal))),
+                    ))
+                };
+                owners.extend(self.leader.read(look).await?);
+            }
+            Ok::<_, Refusal>((owners, MIN_TTL))
         };
-        self.caches.jobs.get((), make).await
+        let owners = self.caches.owners.get((), make).await?;
+        let own = owners.values().filter(|it| it.1.as_ref() == Some(principal));
+        Ok(own.map(|it| it.0.clone()).collect())
     }
 
     pub async fn stranded(&self) -> Result<Arc<Quantities>, Refusal> {
@@ -314,28 +313,6 @@ impl Source {
         self.caches.open_offers.get(id.clone(), |_| self.leader.read(explain)).await
     }
 
-    /// The masters. Finding out that one is down takes seconds, so the list is refreshed in the
-    /// background, and a page waits only briefly for the first one.
-    pub async fn masters(self: &Arc<Self>) -> Option<Arc<Masters>> {
-        let latest = || self.masters.lock();
-        let was_shown = std::mem::replace(&mut latest().1, true);
-        let is_first = !was_shown && latest().0.is_none();
-        if is_first {
-            let asking = tokio::spawn(self.clone().ask_masters());
-            let _ = tokio::time::timeout(Duration::from_millis(40), asking).await;
-        }
-        latest().0.clone()
-    }
-
-    async fn ask_masters(self: Arc<Self>) {
-        let list = async { self.operator().await?.masters().await };
-        let masters = match tokio::time::timeout(MASTERS_TIMEOUT, list).await {
-            Ok(answer) => answer.map_err(|why| why.to_string()),
-            Err(_) => Err("the masters did not answer in time".into()),
-        };
-        self.masters.lock().0 = Some(Arc::new(masters));
-    }
-
     fn evict(self: &Arc<Self>) {
         self.caches.overview.evict();
         self.caches.roles.evict();
@@ -346,22 +323,19 @@ impl Source {
         self.caches.stranded.evict();
         self.caches.explanations.evict();
         self.caches.open_offers.evict();
-        self.caches.usage.evict();
+        self.caches.owners.evict();
+        self.caches.readings.evict();
         self.caches.accounts.evict();
         self.caches.summaries.evict();
         self.caches.runs.evict();
         self.caches.has_history.evict();
         self.caches.events.evict();
-        let mut masters = self.masters.lock();
-        if std::mem::take(&mut masters.1) {
-            drop(tokio::spawn(self.clone().ask_masters()))
-        } else {
-            masters.0 = None
-        }
+        self.sums.evict();
+        self.refresh_masters();
     }
 }
 
-/// The dashboard's only background work: samples shares and evicts caches, until leadership ends.
+/// Samples shares and evicts caches, until leadership ends.
 async fn sample_and_evict(source: Weak<Source>) {
     while let Some(source) = source.upgrade() {
         let sample = source.leader.read(|core, now| Ok((now, core.busy_roles()))).await;

@@ -6,6 +6,9 @@ use allot_model::records::OWN_FRAMEWORKS;
 use allot_model::{Invalid, Quantities, Resources, TaskStatus, Time};
 use allot_proto::v1;
 
+use super::jobs::{Attempt, JobName};
+use crate::html::links::RunAddress;
+
 pub struct Task {
     /// Its status, resources and overhead have moved to the fields below.
     pub view: v1::TaskView,
@@ -31,10 +34,16 @@ impl Task {
         if self.view.name.is_empty() { &self.view.id } else { &self.view.name }
     }
 
-    /// Whether `view.job` names a job, and not a framework.
-    pub fn has_job(&self) -> bool {
-        self.view.framework_name.starts_with(OWN_FRAMEWORKS)
-            && self.view.job != self.view.framework_name
+    pub fn job(&self) -> Option<JobName<'_>> {
+        let v1::TaskView { framework_name, job, .. } = &self.view;
+        let is_job = framework_name.starts_with(OWN_FRAMEWORKS) && job != framework_name;
+        is_job.then(|| JobName::in_framework(framework_name, job))
+    }
+
+    /// The page of its run and its place in that, if it is part of a batch or cron job.
+    pub fn run(&self) -> Option<(RunAddress, Attempt<'_>)> {
+        let attempt = Attempt::of_any_job(&self.view.id)?;
+        Some((RunAddress::new(self.job()?, attempt.run, self.view.launched_unix_micros), attempt))
     }
 
     pub fn started_at(&self) -> Option<Time> {

@@ -22,7 +22,7 @@ use tonic::Status;
 pub(crate) use self::auth::AuthLayer;
 pub(crate) use self::connection_limits::ClientConnection;
 pub(crate) use self::rate_limits::RateLimiter;
-pub use self::session_cookie::sign_out_cookie;
+pub use self::session_cookie::{Handovers, sign_out_cookie, sign_out_receipt};
 use self::token_cache::TokenHandle;
 pub(crate) use self::token_cache::{TokenCache, agent_credential_record, wall_clock};
 

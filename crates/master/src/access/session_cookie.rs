@@ -2,6 +2,8 @@
 //!
 //! A browser sends a host's cookies to all of its ports, so other programs on the host may see this
 //! one. It therefore holds only a token's id and a signature, and is accepted only for pages.
+//!
+//! A cookie belongs to one hostname. [`Handovers`] carry a session to another master's.
 
 use std::time::Duration;
 
@@ -11,14 +13,33 @@ use axum::http::{HeaderMap, header};
 use ring::hmac;
 
 use super::token_cache::{TokenCache, TokenHandle};
+use super::{Caller, wall_clock};
 
 /// The prefix makes a browser accept the cookie only from this exact host, and only over TLS.
 const NAME: &str = "__Host-allot";
 const LIFETIME: Duration = Duration::from_secs(12 * 3600);
+const RECEIPT_NAME: &str = "__Host-allot-receipt";
+/// Longer than a session, so that the sign-in page can say that one has expired.
+const RECEIPT_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+const TICKET_LIFETIME: Duration = Duration::from_secs(10 * 60);
+
+/// What a signature is for. It is signed with the claim, so that none can stand in for another.
+const SESSION: &str = "";
+const RECEIPT: &str = "receipt ";
+const TICKET: &str = "ticket ";
 
 /// The `Set-Cookie` value that ends a browser's sign-in.
 pub fn sign_out_cookie() -> String {
     cookie("", Duration::ZERO)
+}
+
+/// The `Set-Cookie` value that removes a session's [receipt](Handovers::receipt).
+pub fn sign_out_receipt() -> String {
+    receipt_cookie("", Duration::ZERO)
+}
+
+fn receipt_cookie(value: &str, lifetime: Duration) -> String {
+    format!("{RECEIPT_NAME}={value}; Max-Age={}; Path=/; Secure; SameSite=Lax", lifetime.as_secs())
 }
 
 fn cookie(value: &str, lifetime: Duration) -> String {
@@ -33,11 +54,27 @@ fn signer(peer: &Hash) -> hmac::Key {
     hmac::Key::new(hmac::HMAC_SHA256, peer)
 }
 
+/// `TOKEN_ID.UNTIL.SIGNATURE`.
+fn sign(peer: &Hash, purpose: &str, token_id: &str, until: Time) -> String {
+    let claim = format!("{token_id}.{}", until.as_micros());
+    let signature = hmac::sign(&signer(peer), [purpose, &claim].concat().as_bytes());
+    format!("{claim}.{}", hex::encode(signature))
+}
+
+/// The token id and the time that were signed for this purpose, unless that time has passed.
+fn open<'a>(peer: &Hash, purpose: &str, signed: &'a str, now: Time) -> Option<(&'a str, Time)> {
+    let (claim, signature) = signed.rsplit_once('.')?;
+    let message = [purpose, claim].concat();
+    hmac::verify(&signer(peer), message.as_bytes(), &hex::decode(signature).ok()?).ok()?;
+    let (token_id, until) = claim.split_once('.')?;
+    let until = Time::from_micros(until.parse().ok()?);
+    // A session's purpose is empty, so its claim could otherwise begin with another purpose.
+    (now < until && !token_id.contains(' ')).then_some((token_id, until))
+}
+
 /// The `Set-Cookie` value that signs a browser in with the token that has this id.
 pub(super) fn issue(peer: &Hash, token_id: &str, now: Time) -> String {
-    let claim = format!("{token_id}.{}", (now + LIFETIME).as_micros());
-    let signature = hex::encode(hmac::sign(&signer(peer), claim.as_bytes()));
-    cookie(&format!("{claim}.{signature}"), LIFETIME)
+    cookie(&sign(peer, SESSION, token_id, now + LIFETIME), LIFETIME)
 }
 
 /// The token that the request's session cookie names, if the cookie is genuine and not expired.
@@ -52,12 +89,46 @@ pub(super) fn verify(
     let cookies = cookies.flat_map(|it| it.as_bytes().split(|&byte| byte == b';'));
     let mut cookies = cookies.filter_map(|it| str::from_utf8(it).ok());
     let value = cookies.find_map(|it| it.trim().strip_prefix(NAME)?.strip_prefix('='))?;
-    let (claim, signature) = value.rsplit_once('.')?;
-    hmac::verify(&signer(peer), claim.as_bytes(), &hex::decode(signature).ok()?).ok()?;
-    let (token_id, until) = claim.split_once('.')?;
-    token_cache
-        .with_id(token_id)
-        .filter(|_| until.parse().is_ok_and(|it| now < Time::from_micros(it)))
+    token_cache.with_id(open(peer, SESSION, value, now)?.0)
+}
+
+/// Carries a browser's session to another master, whose hostname does not get the cookie.
+///
+/// The page's script cannot read the cookie. It holds a receipt, which says when the session ends,
+/// and a ticket, which shows that the session was in use a few minutes ago. Neither opens anything
+/// alone. Together they buy a cookie that ends when the first one does.
+pub struct Handovers {
+    peer: Hash,
+}
+
+impl Handovers {
+    pub(crate) fn new(peer: Hash) -> Self {
+        Self { peer }
+    }
+
+    /// The `Set-Cookie` value of the receipt for the session that `set_cookie` begins.
+    pub fn receipt(&self, set_cookie: &str) -> Option<String> {
+        let value = set_cookie.split(['=', ';']).nth(1)?;
+        let (token_id, until) = open(&self.peer, SESSION, value, wall_clock())?;
+        Some(receipt_cookie(&sign(&self.peer, RECEIPT, token_id, until), RECEIPT_LIFETIME))
+    }
+
+    /// A ticket for a caller who has just been admitted with a token or a cookie.
+    pub fn ticket(&self, caller: &Caller) -> Option<String> {
+        let token = caller.token.as_ref()?.key.record();
+        Some(sign(&self.peer, TICKET, token.id.as_str(), wall_clock() + TICKET_LIFETIME))
+    }
+
+    /// The `Set-Cookie` value of a session cookie, if both are valid and name the same token.
+    pub fn redeem(&self, ticket: &str, receipt: &str) -> Option<String> {
+        self.redeem_at(ticket, receipt, wall_clock())
+    }
+
+    fn redeem_at(&self, ticket: &str, receipt: &str, now: Time) -> Option<String> {
+        let (token_id, until) = open(&self.peer, RECEIPT, receipt, now)?;
+        open(&self.peer, TICKET, ticket, now).filter(|it| it.0 == token_id)?;
+        Some(cookie(&sign(&self.peer, SESSION, token_id, until), until.since(now)))
+    }
 }
 
 #[cfg(test)]
@@ -95,5 +166,27 @@ mod tests {
         assert_eq!(principal(2, value, now), None);
         assert_eq!(principal(1, &value.replacen("=aa.", "=bb.", 1), now), None);
         assert_eq!(principal(1, &value.replacen("=aa.", "=aa.9", 1), now), None);
+    }
+
+    #[test]
+    fn a_handover_needs_both_halves_and_never_lengthens_a_session() {
+        let peer = [1; 32];
+        let start = Time::from_micros(1);
+        let later = start + LIFETIME / 2;
+        let session = sign(&peer, SESSION, "aa", start + LIFETIME);
+        let receipt = sign(&peer, RECEIPT, "aa", start + LIFETIME);
+        let ticket = |id, at: Time| sign(&peer, TICKET, id, at + TICKET_LIFETIME);
+        let redeem =
+            |ticket: &str, receipt: &str, at| Handovers::new(peer).redeem_at(ticket, receipt, at);
+        let fresh = ticket("aa", later);
+        assert_eq!(redeem(&fresh, &receipt, later), Some(cookie(&session, LIFETIME / 2)));
+        assert_eq!(redeem(&ticket("aa", start), &receipt, later), None);
+        assert_eq!(redeem(&ticket("bb", later), &receipt, later), None);
+        assert_eq!(redeem(&ticket("aa", start + LIFETIME), &receipt, start + LIFETIME), None);
+        assert_eq!(redeem(&receipt, &receipt, later), None);
+        assert_eq!(redeem(&fresh, &fresh, later), None);
+        for half in [&receipt, &fresh, &format!("{RECEIPT}{receipt}")] {
+            assert_eq!(open(&peer, SESSION, half, later), None);
+        }
     }
 }
