@@ -74,12 +74,14 @@ pub async fn add_room(
     let mut worst = None;
     for RoomQuestion { step, needed, request } in questions {
         let room = operator.count_room_for(request).await?;
-        let lack = (room.tasks < needed, room.tasks == 0, needed);
+        let blocked = room.blocked && needed != 0;
+        let lack = (blocked, room.tasks < needed, room.tasks == 0, needed);
         if worst.is_some_and(|worst| lack <= worst) {
             continue;
         }
         worst = Some(lack);
         plan.needed = needed;
+        plan.blocked = blocked;
         plan.room = Some(room.tasks);
         if room.tasks < needed {
             let step = if step.is_empty() { step } else { format!("step {step}: ") };

@@ -137,6 +137,7 @@ pub struct Room {
     pub role: Option<String>,
     pub tasks: u64,
     pub tasks_without_overhead: u64,
+    pub blocked: bool,
     pub causes: Vec<Cause>,
 }
 
@@ -147,6 +148,7 @@ impl Room {
             shape: Some(shape.into()).into(),
             role: role.map(ToString::to_string),
             tasks: answer.tasks,
+            blocked: answer.blocked,
             tasks_without_overhead: answer.tasks_without_overhead,
             causes: answer.causes.into_iter().map(Into::into).collect(),
         }

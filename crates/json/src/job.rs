@@ -212,6 +212,7 @@ impl From<api::JobView> for Job {
 /// The answer of `allot job plan`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
+    pub blocked: bool,
     pub differences: Vec<Difference>,
     pub fits: Option<bool>,
     pub is_new: bool,
@@ -242,6 +243,7 @@ impl Plan {
             key: it.key,
         };
         Self {
+            blocked: plan.blocked,
             differences: plan.differences.into_iter().map(difference).collect(),
             fits: plan.room.map(|room| room >= plan.needed),
             is_new: plan.is_new,

@@ -22,6 +22,8 @@ pub struct QueueEntry {
     pub resources: Amounts,
     pub waited_seconds: Option<f64>,
     pub reason: Option<String>,
+    /// The reason in a few words.
+    pub brief_reason: Option<String>,
 }
 
 /// The master explains a limited number of demands in one answer.
@@ -29,6 +31,15 @@ const UNEXPLAINED: &str = "ask `allot explain`";
 
 fn longest_wait(demands: &[&api::Explanation]) -> Option<f64> {
     demands.iter().map(|it| it.waited_millis).max().map(seconds)
+}
+
+/// The demand that the reason is about.
+fn worst<'a>(demands: &[&'a api::Explanation]) -> Option<&'a api::Explanation> {
+    demands.iter().copied().max_by_key(|it| (it.blocked, it.waited_millis))
+}
+
+fn brief(demands: &[&api::Explanation]) -> Option<String> {
+    non_empty(worst(demands)?.brief.clone())
 }
 
 /// The average of each amount over `tasks` tasks.
@@ -75,6 +86,7 @@ impl QueueEntry {
             waiting: job.waiting,
             resources: job.resources.clone().into(),
             waited_seconds: longest_wait(demands),
+            brief_reason: brief(demands).filter(|_| job.waiting != 0).or_else(|| reason.clone()),
             reason,
         })
     }
@@ -85,7 +97,7 @@ impl QueueEntry {
         if run.live_tasks == 0 && run.waiting_tasks == 0 {
             return None;
         }
-        let worst = demands.iter().max_by_key(|it| (it.blocked, it.waited_millis));
+        let worst = worst(demands);
         let demand = worst.and_then(|it| it.demand.as_ref());
         let state = match run.state() {
             FrameworkState::Removed => JobState::Stopping,
@@ -99,6 +111,10 @@ impl QueueEntry {
             let unexplained = || (run.waiting_tasks != 0).then(|| UNEXPLAINED.into());
             worst.map(|it| it.summary.clone()).or_else(unexplained)
         };
+        let brief_reason = match run.state() {
+            FrameworkState::Disconnected => Some("its client is not connected".into()),
+            _ => brief(demands).or_else(|| reason.clone()),
+        };
         let average = || run.used.as_ref().map(|used| for_each(used, run.live_tasks));
         let role = demand.and_then(|it| non_empty(it.role.clone()));
         Some(Self {
@@ -111,6 +127,7 @@ impl QueueEntry {
             waiting: run.waiting_tasks,
             resources: demand.and_then(|it| it.shape.clone()).or_else(average).into(),
             waited_seconds: longest_wait(demands),
+            brief_reason,
             reason,
         })
     }

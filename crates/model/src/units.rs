@@ -137,7 +137,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         return Err("a duration cannot be negative".into());
     }
     if text.parse::<f64>().is_ok_and(f64::is_normal) {
-        return Err(format!("a duration needs a unit; write {text}s or {text}ms"));
+        return Err(format!("a duration needs a unit; write {text}s, {text}min or {text}ms"));
     }
     match parse_clock(&text).transpose()?.or_else(|| humantime::parse_duration(&text).ok()) {
         Some(span) if span > limits::TIMEOUT => Err("it must be at most 365 days".into()),

@@ -59,7 +59,7 @@ fn a_person_is_added_logs_in_and_runs_a_task() {
     let secret = text.split("allot.").last().unwrap().split('.').nth(1).unwrap();
     assert!(!format!("{added}{login}").contains(secret));
     assert_eq!(allot(&cluster, "run --quiet -- echo hello").success().stdout, "hello\n");
-    says(&allot(&cluster, "person add eve").failure(), "may not use");
+    says(&allot(&cluster, "person add eve").failure(), "only an admin may add a person");
     assert!(!cluster.scratch().join("eve.toml").exists());
 
     let earlier = login.stdout.lines().last().unwrap().split(' ').next_back().unwrap();
@@ -84,6 +84,14 @@ fn no_file_is_overwritten_and_no_unwritten_token_stays_valid() {
 
     says(&allot(&cluster, "person add alice --out 1.toml").success(), "no agent is connected");
     says(&allot(&cluster, "person add alice --out 2.toml").success(), "already has a token");
+
+    allot(&cluster, "person add bob --role eng --task-user bob").success();
+    let again = allot(&cluster, "person add bob --out 3.toml").success();
+    says(&again, "added bob (role eng; tasks run as bob)");
+    says(&again, "these are the rights of their earlier token");
+    let other = allot(&cluster, "person add bob --role ops --out 4.toml").success();
+    says(&other, "it has (role eng; tasks run as bob), and the new one has (role ops;");
+    says(&allot(&cluster, "person add eve --task-user @staff").failure(), "is a group");
 
     let open = Cluster::with_master(&[]);
     says(&open.allot(["person", "add", "alice"]).failure(), "has no credentials");
@@ -128,7 +136,20 @@ fn login_takes_a_file_from_a_message_and_installs_nothing_that_is_refused() {
     says(&allot(&cluster, "login -").failure(), "stdin has no settings");
     fs::write(&file, cluster.token("carol --kind framework")).unwrap();
     says(&allot(&cluster, "login mailed.toml").failure(), "is a token alone");
+    let master = format!("master = {:?}\n", cluster.addresses[0]);
+    fs::write(&file, &master).unwrap();
+    says(&allot(&cluster, "login mailed.toml").failure(), "the file has no token");
+    fs::write(&file, format!("{master}token = {:?}", cluster.token("n1 --kind agent").trim()))
+        .unwrap();
+    says(&allot(&cluster, "login mailed.toml").failure(), "an agent's token");
     assert_eq!(fs::read(installed(&cluster)).unwrap(), before);
+
+    let elsewhere = cluster.scratch().join("linked.toml");
+    fs::rename(installed(&cluster), &elsewhere).unwrap();
+    std::os::unix::fs::symlink(&elsewhere, installed(&cluster)).unwrap();
+    allot(&cluster, &format!("login {}", cluster.file("admin.toml"))).success();
+    assert!(installed(&cluster).is_symlink());
+    assert_eq!(principal(&cluster), "admin");
 }
 
 /// Starts an agent in a mount namespace in which `/etc/passwd` and `/etc/group` are the site's.

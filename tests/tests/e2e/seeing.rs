@@ -1,6 +1,7 @@
 //! `allot queue`, the filters of `allot tasks`, tables on a narrow terminal, and hints for mistakes.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use allot_tests::{Cluster, Secured, Site, binary, wait_for};
 use serde_json::{Value, json};
@@ -36,6 +37,11 @@ fn the_queue_says_what_waits_and_why_and_every_listing_fits_80_columns() {
     let reason = queue[1]["reason"].as_str().unwrap();
     assert!(reason.to_lowercase().contains("gpu"), "{reason}");
     assert!(allot("queue").contains(reason) && narrow("queue --wide").contains(reason));
+    let table = narrow("queue");
+    assert!(
+        table.contains("waiting for its turn") && table.contains("needs 8 gpus, at most 2"),
+        "{table}"
+    );
 
     let ids = |filters: &str| fields(&cluster.json(filters.split(' ')), &["job", "state"]);
     assert_eq!(ids("tasks --state failed,lost"), json!([["early", "failed"]]));
@@ -106,6 +112,31 @@ fn a_plain_name_means_the_callers_own_job() {
     assert_eq!(cluster.allot(&alice, "logs sweep").success().stdout, "hers\n");
     assert_eq!(cluster.admin("logs alice/sweep").success().stdout, "hers\n");
     assert!(cluster.allot(&bob, "logs sweep").failure().stderr.contains("no task of sweep"));
+
+    assert_eq!(list(&bob, "history --job sweep", &["principal"]), json!([]));
+    assert_eq!(list(&carol, "history --job sweep", &["principal"]), json!([["alice"]]));
+    let none = cluster.allot(&bob, "tasks --job nope").success().stderr;
+    assert!(none.contains("No job or run named nope"), "{none}");
+
+    for (token, word) in [(&alice, "hers"), (&bob, "his")] {
+        cluster.allot(token, &format!("run --detach --name same -- echo {word}")).success();
+    }
+    for (token, word) in [(&alice, "hers\n"), (&bob, "his\n")] {
+        let name = wait_for("its task has finished", || {
+            let names = list(token, "tasks --job same --state finished", &["name"]);
+            names[0][0].as_str().map(String::from)
+        });
+        assert_eq!(cluster.allot(token, &format!("logs {name}")).success().stdout, word);
+    }
+
+    let file = cluster.scratch().join("dep.toml");
+    fs::write(&file, "name = 'dep'\nkind = 'batch'\nafter = ['sweep']\ncommand = 'true'").unwrap();
+    cluster.allot(&bob, &format!("job run {}", file.display())).success();
+    let said = cluster.allot(&bob, "explain dep").success().stdout;
+    assert!(said.contains("sweep is unschedulable") && !said.contains("for nothing"), "{said}");
+    fs::write(&file, "name = 'vast'\nkind = 'batch'\ncpus = 64\ncommand = 'true'").unwrap();
+    let said = cluster.allot(&bob, &format!("job plan {}", file.display())).success().stdout;
+    assert!(said.contains("It cannot start until something is changed"), "{said}");
 }
 
 #[test]
@@ -121,11 +152,13 @@ fn a_mistake_in_a_script_is_named_once_before_the_job_is_submitted() {
     ] {
         fs::write(cluster.scratch().join(name), text).unwrap();
     }
+    fs::set_permissions(cluster.scratch().join("job.sh"), fs::Permissions::from_mode(0o755))
+        .unwrap();
     for (line, hints) in [
         ("run --detach -- python3 train.py", &["add --file train.py"][..]),
         ("run --detach --file train.py -- python3 train.py", &[]),
         ("run --detach -- ./job.sh", &["(CRLF)", "use --gpus for --gres"]),
-        ("job run steps.toml", &["add \"train.py\" to `files`"]),
+        ("job run steps.toml", &["add \"train.py\" to `files`", "the cluster has no agents"]),
     ] {
         let said = cluster.allot(line.split(' ')).success().stderr;
         assert_eq!(said.matches("warning: ").count(), hints.len(), "{line}: {said}");

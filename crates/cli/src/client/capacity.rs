@@ -33,6 +33,9 @@ fn lines(room: &Room) -> Vec<String> {
     let tasks = counted(room.tasks, "more task");
     let shape = room.shape.brief();
     let mut lines = vec![format!("Room for {tasks} of {shape}{role}.")];
+    if room.blocked {
+        lines.push("Waiting will not help; something has to change.".into());
+    }
     if room.tasks_without_overhead > room.tasks {
         let more = room.tasks_without_overhead;
         lines.push(format!("With no executor overhead for them, {more} would fit."));

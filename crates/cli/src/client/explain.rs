@@ -1,7 +1,10 @@
 //! `allot explain`: why a framework's demand is not running.
 
-use allot_json::{Cause, Demand, Earmark, Explanation};
+use std::collections::BTreeSet;
+
+use allot_json::{Cause, Demand, Earmark, Explanation, Timestamp};
 use allot_model::display::counted;
+use allot_sdk::api::JobState;
 use allot_sdk::{ErrorCode, Operator, api};
 
 use super::format::{brief_seconds, percent};
@@ -95,6 +98,64 @@ fn lines(report: &Explanation) -> Vec<String> {
     lines
 }
 
+/// The jobs that `job` waits for in `after`, directly or not, and that have not succeeded.
+async fn awaited_jobs(operator: &Operator, job: &api::JobView) -> anyhow::Result<Vec<String>> {
+    const MOST: usize = 20;
+    let mut lines = Vec::new();
+    let mut seen = BTreeSet::new();
+    let mut waiting = vec![job.clone()];
+    while let Some(waiter) = waiting.pop() {
+        for name in &waiter.after {
+            // In `after`, a plain name is the owner's own job if there is one.
+            let mut found = None;
+            if !waiter.owner.is_empty() && !name.contains('/') {
+                found = operator.job_named(&format!("{}/{name}", waiter.owner)).await?;
+            }
+            let found = match found {
+                Some(found) => Some(found),
+                None => operator.job_named(name).await.ok().flatten(),
+            };
+            let Some(other) = found else { continue };
+            let id = match &*other.owner {
+                "" => other.name.clone(),
+                owner => format!("{owner}/{}", other.name),
+            };
+            if other.state() == JobState::Succeeded
+                || seen.len() >= MOST
+                || !seen.insert(id.clone())
+            {
+                continue;
+            }
+            lines.push(format!("  {}", super::job::headline(&other)));
+            match other.state() {
+                JobState::Waiting | JobState::Blocked => waiting.push(other),
+                _ if other.waiting != 0 => {
+                    lines.push(format!("    -> `allot explain {id}` says what would start it"));
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(lines)
+}
+
+/// What to say about a job that has no demand.
+async fn without_demand(operator: &Operator, job: &api::JobView) -> anyhow::Result<Vec<String>> {
+    Ok(match (job.state(), job.next_run_unix_micros) {
+        (JobState::Waiting | JobState::Blocked, _) if !job.after.is_empty() => {
+            let first = "It asks for no resources until the jobs in `after` are ready.".to_string();
+            [first].into_iter().chain(awaited_jobs(operator, job).await?).collect()
+        }
+        (JobState::Scheduled | JobState::Failing, Some(next)) => {
+            let next = Timestamp::from_micros(next).to_the_second();
+            vec![format!(
+                "It waits for its next run, at {next}, and asks for no resources until then."
+            )]
+        }
+        _ => vec!["None of its tasks is waiting for resources.".into()],
+    })
+}
+
 /// Whether the job is the caller's own, and the framework is not.
 async fn prefers_job(
     operator: &Operator,
@@ -130,7 +191,11 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
             if !args.format.json {
                 output::line(escaped(&super::job::headline(&job)))?;
             }
-            super::job::explanation(operator, &job).await?
+            let found = super::job::explanation(operator, &job).await?;
+            if found.demands.is_empty() && job.waiting == 0 && !args.format.json {
+                return output::escaped_lines(without_demand(operator, &job).await?);
+            }
+            found
         }
         None => framework?,
     };

@@ -1,5 +1,7 @@
 //! `allot history`: a row for each task, from the archive.
 
+use std::collections::BTreeSet;
+
 use allot_json::{HistorySummary, Task, Timestamp};
 use allot_model::display::{command_line, counted};
 use allot_model::units::{format_size, format_size_rounded};
@@ -35,7 +37,8 @@ pub struct Args {
     /// Only the tasks of this principal
     #[arg(long, value_name = "NAME")]
     principal: Option<allot_model::Principal>,
-    /// Only the tasks of the job, `allot run` or framework with this exact name
+    /// Only the tasks of the job, `allot run` or framework with this exact name; your own, if you
+    /// have one
     #[arg(long, value_name = "[OWNER/]NAME")]
     job: Option<String>,
     /// Only this run of a batch or cron job
@@ -113,6 +116,57 @@ async fn next(reader: &mut HistoryReader) -> anyhow::Result<Option<Vec<Task>>> {
     Ok(page.map(|tasks| tasks.into_iter().map(|it| Task::new(it, None)).collect()))
 }
 
+/// The latest `most` tasks that match.
+pub async fn latest(
+    operator: &Operator,
+    filter: HistoryFilter,
+    most: usize,
+) -> anyhow::Result<Vec<Task>> {
+    let mut reader = operator.history(filter).latest_first().page_size(most as u32);
+    let mut tasks = Vec::new();
+    while tasks.len() < most
+        && let Some(page) = next(&mut reader).await?
+    {
+        tasks.extend(page);
+    }
+    tasks.truncate(most);
+    Ok(tasks)
+}
+
+/// Whether the job or run has ever had a task. An empty `owner` stands for anyone.
+pub async fn has_tasks(operator: &Operator, owner: &str, job: &str) -> anyhow::Result<bool> {
+    let filter = HistoryFilter { principal: owner.into(), job: job.into(), ..Default::default() };
+    Ok(!latest(operator, filter, 1).await?.is_empty())
+}
+
+/// The caller, if they have or had a job or run of this name.
+pub async fn caller_if_owner(operator: &Operator, job: &str) -> anyhow::Result<Option<String>> {
+    let Some(grant) = operator.identity().await? else { return Ok(None) };
+    let caller = grant.principal.to_string();
+    let owns =
+        operator.job_named(job).await.is_ok_and(|it| it.is_some_and(|it| it.owner == caller))
+            || has_tasks(operator, &caller, job).await.unwrap_or(false);
+    Ok(owns.then_some(caller))
+}
+
+/// Jobs of several owners have nothing but their name in common, so they get no suggestion.
+async fn summary(operator: &Operator, filter: HistoryFilter) -> anyhow::Result<HistorySummary> {
+    let mut summary = HistorySummary::from(operator.history_summary(filter.clone()).await?);
+    let job = crate::failure::escaped(&filter.job);
+    if !job.is_empty() && filter.principal.is_empty() {
+        let tasks = latest(operator, filter, TABLE_ROWS).await?;
+        let owners = BTreeSet::from_iter(tasks.into_iter().filter_map(|it| it.principal));
+        if let Some(first) = owners.first().filter(|_| owners.len() > 1) {
+            (summary.suggested_cpus, summary.suggested_mem) = (None, None);
+            output::note(format_args!(
+                "This covers the jobs of {} owners. Choose one, as in --job {first}/{job}.",
+                owners.len()
+            ))?;
+        }
+    }
+    Ok(summary)
+}
+
 pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     let period = args.period.check()?;
     let job = args.job.unwrap_or_default();
@@ -123,11 +177,15 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
         owner.zip(principal).is_none_or(|(owner, principal)| owner == principal),
         "--job and --principal name different owners"
     );
+    let principal = match owner.or(principal) {
+        None if !job.is_empty() => caller_if_owner(operator, job).await?,
+        named => named.map(String::from),
+    };
     let filter = HistoryFilter {
         since_unix_micros: period.since,
         until_unix_micros: period.until,
         role: or_blank(args.role),
-        principal: or_blank(owner.or(principal)),
+        principal: or_blank(principal),
         job: job.into(),
         run: args.run,
         states: args.state.into_iter().map(Into::into).collect(),
@@ -136,7 +194,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     };
     let mut reader = operator.history(filter.clone());
     if args.summary {
-        let summary = operator.history_summary(filter).await?.into();
+        let summary = summary(operator, filter).await?;
         return if args.export.json { output::json(&summary) } else { print_summary(&summary) };
     } else if args.export.json {
         let mut array = JsonArray::default();
@@ -151,11 +209,11 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
         }
         return Ok(());
     }
-    print_table(operator, reader, args.export.wide).await?;
+    print_table(operator, filter.clone(), args.export.wide).await?;
     if filter.job.is_empty() {
         return Ok(());
     }
-    let summary = HistorySummary::from(operator.history_summary(filter).await?);
+    let summary = summary(operator, filter).await?;
     if summary.tasks != 0 {
         output::line("")?;
         print_summary(&summary)?;
@@ -163,14 +221,8 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn print_table(operator: &Operator, reader: HistoryReader, wide: bool) -> anyhow::Result<()> {
-    let mut reader = reader.latest_first().page_size(TABLE_ROWS as u32 + 1);
-    let mut tasks = Vec::new();
-    while tasks.len() <= TABLE_ROWS
-        && let Some(page) = next(&mut reader).await?
-    {
-        tasks.extend(page);
-    }
+async fn print_table(operator: &Operator, filter: HistoryFilter, wide: bool) -> anyhow::Result<()> {
+    let mut tasks = latest(operator, filter, TABLE_ROWS + 1).await?;
     let has_more = tasks.len() > TABLE_ROWS;
     tasks.truncate(TABLE_ROWS);
     tasks.sort_by_key(|task| (task.launched_at, task.id.len(), task.id.clone()));

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use allot_proto::{check_private, read_public};
-use allot_sdk::{Grant, Operator};
+use allot_sdk::{Grant, Operator, TokenKind};
 use anyhow::{Context, bail, ensure};
 
 use super::{output, tokens};
@@ -37,7 +37,8 @@ pub async fn run(Args { file }: Args, target: &TargetFlags) -> anyhow::Result<()
     let source = Some(file.as_path()).filter(|&it| it != Path::new("-"));
     let config = read(source)?;
     let grant = identify(&config).await.context("nothing was installed")?;
-    let kept = install(&path, &config)
+    let target_file = link_target(&path)?;
+    let kept = install(&path, &target_file, &config)
         .with_context(|| format!("cannot install the configuration as {}", path.display()))?;
 
     let masters = &config.masters;
@@ -48,7 +49,7 @@ pub async fn run(Args { file }: Args, target: &TargetFlags) -> anyhow::Result<()
             }
             None => format!("connected to {masters}, which has no credentials"),
         },
-        format!("saved in {}", path.display()),
+        format!("saved in {}", target_file.display()),
     ];
     lines.extend(kept.map(|kept| {
         format!("your earlier configuration is kept; to go back: allot login {}", kept.display())
@@ -122,12 +123,39 @@ fn as_written(text: &str) -> String {
 /// Asks the cluster whose token this is.
 async fn identify(config: &ConfigFile) -> anyhow::Result<Option<Grant>> {
     let credentials = config.credentials()?.loaded()?;
-    let operator = Operator::connect_with(&config.masters.to_string(), credentials).await?;
-    Ok(operator.identity().await?)
+    let ask = async {
+        Operator::connect_with(&config.masters.to_string(), credentials).await?.identity().await
+    };
+    match ask.await.map_err(anyhow::Error::from) {
+        // The master's own message advises flags, which login does not take.
+        Err(error) if config.token.is_none() && format!("{error:#}").contains("needs a token") => {
+            bail!(
+                "the file has no token, and {} needs one; add a line token = \"allot.ID.SECRET.PIN\", \
+                 or ask for a file from `allot person add`",
+                config.masters
+            )
+        }
+        Ok(Some(grant)) if grant.kind == TokenKind::Agent => {
+            bail!("the file has an agent's token; ask for a file from `allot person add`")
+        }
+        answer => answer,
+    }
 }
 
-/// Returns where it has kept a different configuration that was at `path`.
-fn install(path: &Path, config: &ConfigFile) -> anyhow::Result<Option<PathBuf>> {
+/// Where `path` leads through symbolic links. That file need not exist.
+fn link_target(path: &Path) -> anyhow::Result<PathBuf> {
+    const MOST_LINKS: usize = 40;
+    let mut file = path.to_path_buf();
+    for _ in 0..MOST_LINKS {
+        let Ok(next) = fs::read_link(&file) else { return Ok(file) };
+        file = file.with_file_name("").join(next);
+    }
+    bail!("{} is a loop of symbolic links", path.display())
+}
+
+/// Writes `target`, which is where `path` leads. Returns where it has kept a different
+/// configuration that was there.
+fn install(path: &Path, target: &Path, config: &ConfigFile) -> anyhow::Result<Option<PathBuf>> {
     let text = config.to_toml();
     let kept = match fs::read(path) {
         Ok(earlier) if earlier == text.as_bytes() => None,
@@ -135,7 +163,7 @@ fn install(path: &Path, config: &ConfigFile) -> anyhow::Result<Option<PathBuf>> 
         Err(error) if error.kind() == ErrorKind::NotFound => None,
         Err(error) => return Err(error.into()),
     };
-    write_private(path, text.as_bytes())?;
+    write_private(target, text.as_bytes())?;
     Ok(kept)
 }
 

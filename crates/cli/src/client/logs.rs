@@ -2,7 +2,9 @@
 
 use std::io;
 
-use allot_sdk::{ErrorCode, Operator, Output, Stream, TaskId};
+use allot_json::Task;
+use allot_model::{Refusal, RefusalKind};
+use allot_sdk::{ErrorCode, Operator, Output, Stream, TaskId, TaskQuery, api};
 
 use super::output;
 use crate::run::gaps::{lost, lost_end};
@@ -46,10 +48,51 @@ async fn find(operator: &Operator, text: &str) -> anyhow::Result<TaskId> {
         _ => false,
     };
     if means_job {
-        super::job::latest_task(operator, text, &Default::default()).await
-    } else {
-        Ok(task?.id.parse()?)
+        return super::job::latest_task(operator, text, &Default::default()).await;
     }
+    let is_unclear = |caller: &str| match &task {
+        Ok(task) => task.principal != caller,
+        Err(error) => error.code() == ErrorCode::AmbiguousName,
+    };
+    if let Some(caller) = operator.identity().await?.filter(|it| is_unclear(it.principal.as_str()))
+    {
+        let mut own = own_tasks(operator, caller.principal.as_str(), text).await?;
+        // Somebody else's whole name comes before a prefix of the caller's.
+        own.retain(|it| it.name == text || !task.as_ref().is_ok_and(|it| it.name == text));
+        match &own[..] {
+            [] => {}
+            [only] => return Ok(only.id.parse()?),
+            several => {
+                let ids = Vec::from_iter(several.iter().take(5).map(|it| &*it.id)).join(", ");
+                let more = if several.len() > 5 { ", and more" } else { "" };
+                let message = format!("{text:?} matches several tasks; use an id: {ids}{more}");
+                let refusal = Refusal::new(RefusalKind::Conflict, message);
+                return Err(
+                    allot_sdk::Error::from(refusal.with_code(ErrorCode::AmbiguousName)).into()
+                );
+            }
+        }
+    }
+    Ok(task?.id.parse()?)
+}
+
+/// The caller's tasks that `text` names. As on the master, a whole name comes before a prefix, and
+/// among those a live task comes first.
+async fn own_tasks(operator: &Operator, caller: &str, text: &str) -> anyhow::Result<Vec<Task>> {
+    let matches = |it: &Task| it.id.starts_with(text) || it.name.starts_with(text);
+    let recent = operator.tasks(TaskQuery::default()).await?.into_iter();
+    let recent = recent.filter(|it| it.principal == caller).map(|it| Task::new(it, None));
+    let mut own = Vec::from_iter(recent.filter(matches));
+    if own.is_empty() {
+        let job = text.split('.').next().unwrap_or(text).into();
+        let filter = api::HistoryFilter { principal: caller.into(), job, ..Default::default() };
+        own = super::history::latest(operator, filter, 1000).await.unwrap_or_default();
+        own.retain(matches);
+    }
+    let rank = |it: &Task| (it.name == text, it.name == text && it.ended_at.is_none());
+    let best = own.iter().map(rank).max();
+    own.retain(|it| Some(rank(it)) == best);
+    Ok(own)
 }
 
 pub async fn print(operator: &Operator, id: &TaskId, follow: bool) -> anyhow::Result<()> {

@@ -25,7 +25,9 @@ const EXAMPLES: &str = "\
 Examples:
   allot person add alice
   allot person add bob --role eng/ml --task-user bob --expires-in 1y
-  allot person add carol --kind admin --out - | ssh carol@desk allot login -";
+  allot person add carol --kind admin --out - | ssh carol@desk allot login -
+
+A person who is added again keeps their rights, unless you give --role, --task-user or --kind.";
 
 #[derive(clap::Subcommand)]
 pub enum Operation {
@@ -50,9 +52,9 @@ pub struct Add {
     #[arg(long, alias = "expires", value_name = "DURATION", allow_hyphen_values = true)]
     #[arg(value_parser = tokens::lifetime_or_never)]
     expires_in: Option<Lifetime>,
-    /// framework to run work, read-only or admin
-    #[arg(long, default_value = "framework")]
-    kind: TokenKind,
+    /// framework to run work, read-only or admin [default: framework]
+    #[arg(long)]
+    kind: Option<TokenKind>,
     /// The file to write, which must not exist, or - for stdout [default: NAME.toml]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -60,30 +62,57 @@ pub struct Add {
 
 pub async fn operate(Operation::Add(args): Operation, target: &TargetFlags) -> anyhow::Result<()> {
     let Add { name, role, task_user, expires_in, kind, out } = args;
-    ensure!(
-        matches!(kind, TokenKind::Framework | TokenKind::ReadOnly | TokenKind::Admin),
-        "--kind {kind} is not for a person; use `allot token create`"
-    );
+    let names_rights = kind.is_some() || !role.is_empty() || !task_user.is_empty();
+    let kind = kind.unwrap_or(TokenKind::Framework);
+    ensure!(is_for_a_person(kind), "--kind {kind} is not for a person; use `allot token create`");
+    if let Some(group) = task_user.iter().find(|it| it.starts_with('@')) {
+        bail!("--task-user takes one Unix user, and {group:?} is a group; name one of its members");
+    }
     let mut grant = Grant::new(name.clone(), kind);
     grant.roles = role;
     grant.task_users = task_user;
-    let grant = grant.checked()?;
+    let mut grant = grant.checked()?;
     let path = out.unwrap_or_else(|| format!("{name}.toml").into());
     let path = Some(path.as_path()).filter(|&it| it != Path::new("-"));
 
     let target = target.resolve()?;
     let operator = target.operator().await?;
+    let caller = operator.identity().await?.context(
+        "this master has no credentials, so it has no people to add; see `allot init --help`",
+    )?;
     ensure!(
-        operator.identity().await?.is_some(),
-        "this master has no credentials, so it has no people to add; see `allot init --help`"
+        caller.kind == TokenKind::Admin,
+        "only an admin may add a person, and you have a {} token of {}",
+        caller.kind,
+        caller.principal
     );
-    let earlier_tokens = valid_tokens_of(&operator, &name).await?;
+    let mut earlier_tokens = tokens_of(&operator, &name).await?;
+    let mut kept = None;
+    let mut warnings = Vec::new();
+    if let Some((token, earlier)) = latest_grant(&earlier_tokens) {
+        let id = &token.id;
+        // A name may be given out again, so an admin's rights never come back by default.
+        if !names_rights && (is_valid(token) || earlier.kind != TokenKind::Admin) {
+            kept = Some(format!("these are the rights of their earlier token {id}"));
+            grant = earlier;
+        } else if grant != earlier {
+            let (before, now) = (tokens::rights(&earlier), tokens::rights(&grant));
+            warnings.push(format!(
+                "the rights of {name} differ from those of their earlier token {id}: it has \
+                 ({before}), and the new one has ({now})"
+            ));
+        }
+        if is_valid(token) && token.expires_unix_micros.is_some() && expires_in.is_none() {
+            warnings.push(format!("their earlier token {id} expires, and the new one never does"));
+        }
+    }
+    earlier_tokens.retain(is_valid);
     let config = ConfigFile {
         masters: all_masters(&operator, &target).await?,
         ca: target.credentials.authorities_in_pem()?,
         ..ConfigFile::default()
     };
-    let mut warnings = missing_users(&grant, &operator.agents().await?);
+    warnings.extend(missing_users(&grant, &operator.agents().await?));
     if config.masters.addresses().iter().all(|it| is_local(it)) {
         warnings
             .push(format!("the file names {}, so it works only on this machine", config.masters));
@@ -107,7 +136,8 @@ pub async fn operate(Operation::Add(args): Operation, target: &TargetFlags) -> a
     if let (Err(_), Some(path)) = (&written, path) {
         let _ = fs::remove_file(path);
     }
-    let added = format!("added {name} ({}) with token {}", tokens::rights(&grant), written?);
+    let mut added = format!("added {name} ({}) with token {}", tokens::rights(&grant), written?);
+    added.extend(kept.map(|it| format!("; {it}")));
     match path {
         Some(path) => output::escaped_lines([
             added,
@@ -122,12 +152,25 @@ pub async fn operate(Operation::Add(args): Operation, target: &TargetFlags) -> a
     warnings.iter().try_for_each(|it| output::note(format_args!("warning: {}", escaped(it))))
 }
 
-async fn valid_tokens_of(
-    operator: &Operator,
-    name: &Principal,
-) -> anyhow::Result<Vec<api::TokenView>> {
+fn is_for_a_person(kind: TokenKind) -> bool {
+    matches!(kind, TokenKind::Framework | TokenKind::ReadOnly | TokenKind::Admin)
+}
+
+fn is_valid(token: &api::TokenView) -> bool {
+    !token.revoked && !token.expired
+}
+
+/// The latest valid token, or else the latest: a lost file's token may have been revoked first.
+fn latest_grant(tokens: &[api::TokenView]) -> Option<(&api::TokenView, Grant)> {
+    let grants =
+        tokens.iter().filter_map(|it| Some((it, Grant::try_from(it.grant.clone()?).ok()?)));
+    grants
+        .filter(|(_, grant)| is_for_a_person(grant.kind))
+        .max_by_key(|(token, _)| (is_valid(token), token.created_unix_micros))
+}
+
+async fn tokens_of(operator: &Operator, name: &Principal) -> anyhow::Result<Vec<api::TokenView>> {
     let mut tokens = operator.tokens().await?;
-    tokens.retain(|token| !token.revoked && !token.expired);
     tokens.retain(|token| token.grant.as_ref().is_some_and(|it| it.principal == name.as_str()));
     Ok(tokens)
 }
@@ -173,6 +216,13 @@ fn missing_users(grant: &Grant, agents: &[api::AgentView]) -> Vec<String> {
             user.is_none_or(|it| agent.task_users.is_empty() || agent.task_users.contains(it))
         });
         if let Some(user) = user.filter(|_| permitting.clone().next().is_none()) {
+            if user == "root" {
+                return Some(format!(
+                    "no connected agent runs tasks as root, so those of {name} will wait. An agent \
+                     does so only if its task-users names root itself, and no group counts for that. \
+                     It is safer to give {name} an account of their own"
+                ));
+            }
             return Some(format!(
                 "no connected agent runs tasks as {user} yet, so those of {name} will wait. On the \
                  agents' machines, create that account and add it to a group in task-users, as in \
@@ -222,7 +272,7 @@ async fn create_token(
     };
     let revoke = async {
         let wanted = Some(api::Grant::from(grant.clone()));
-        for token in valid_tokens_of(operator, &grant.principal).await? {
+        for token in tokens_of(operator, &grant.principal).await?.into_iter().filter(is_valid) {
             if token.grant == wanted && earlier.iter().all(|it| it.id != token.id) {
                 operator.revoke_token(&token.id).await?;
             }

@@ -8,9 +8,9 @@ use allot_sdk::{Operator, api};
 
 use super::format::brief_seconds;
 use super::gpus;
-use super::output::Listing;
-use super::table::Column;
+use super::output::{self, Listing};
 use super::table::Keep::{Always, High, IfAny, Low, Text};
+use super::table::{Column, Table, Width};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -44,7 +44,6 @@ const COLUMNS: &[Column<QueueEntry>] = &[
     ("CPUS", High, |it| it.resources.text("cpus")),
     ("MEM", High, |it| it.resources.text("mem")),
     ("GPUS", IfAny, |it| it.resources.text("gpus")),
-    ("REASON", Text, |it| it.reason.clone().unwrap_or_default()),
 ];
 
 /// What runs comes first, and then what has waited longest.
@@ -85,5 +84,16 @@ pub async fn show(operator: &Operator, Args { mine, listing }: Args) -> anyhow::
             }
         }
     }
-    gpus::listing(operator, listing, &entries, COLUMNS).await
+    if listing.json {
+        return output::json(&entries);
+    }
+    let is_narrow = matches!(Width::of_stdout(listing.wide), Width::Within(_));
+    let reasons = entries.iter().map(|it| if is_narrow { &it.brief_reason } else { &it.reason });
+    let mut table = Table::of(&entries, COLUMNS);
+    table.insert(COLUMNS.len(), "REASON", Text, reasons.map(|it| it.clone().unwrap_or_default()));
+    table
+        .with_gpus(gpus::exist(operator).await?)
+        .with_dull("GPUS", entries.iter().all(|it| it.resources.raw("gpus") == 0))
+        .with_dull("OWNER", mine)
+        .print(listing.wide)
 }

@@ -54,10 +54,15 @@ const COMMANDS: &[(&str, &str, &str)] = &[
     ("volume", "ls", "use `allot volume list`"),
     ("token", "delete rm remove", "use `allot token revoke ID`"),
     ("token", "ls", "use `allot token list`"),
+    ("person", "list ls show", "`allot token list` shows each person's tokens"),
+    ("person", "remove rm delete", REMOVE_PERSON),
+    ("person", "create new", "use `allot person add NAME`"),
 ];
 const SUBMIT: &str = "use `allot run --detach -- COMMAND`, or `allot job run FILE` for a job file";
 const STOP: &str = "use `allot job stop NAME` for a job, `allot framework teardown NAME` for a \
                     run, or `allot kill TASK`";
+const REMOVE_PERSON: &str = "use `allot principal shut-out NAME`, which also stops their work, or \
+                             `allot token revoke ID` for one token";
 const DESCRIBE: &str = "use `allot job status NAME`, `allot tasks TASK` or `allot agents --wide`";
 
 /// Flags of `sbatch` and `srun`, then our flag and our key in a job file.
@@ -95,7 +100,11 @@ const FLAGS: &[(&str, &str, &str)] = &[
     ("run", "--pty", "use -t"),
     ("run", "--rm", "leave it out, since sandboxes are cleaned up for you"),
     ("run", "--wrap", "write the command after --, as in -- sh -c 'COMMAND'"),
-    ("queue", "--me --user -u", "use --mine"),
+    ("queue", "--me", "use --mine"),
+    ("queue", "--user -u", "use `allot queue | grep -w NAME` for anyone's, or --mine for your own"),
+    ("tasks", "--mine --me --user -u", "use --job NAME, or `allot history --principal NAME`"),
+    ("history", "--mine --me --user -u", "use --principal NAME"),
+    ("job list", "--mine --me", "`allot queue --mine` lists your jobs that wait or run"),
 ];
 
 /// Our flag and our job-file key for a flag of Slurm's.
@@ -126,8 +135,15 @@ pub fn hint(
     };
     let context = if is_flag { ContextKind::InvalidArg } else { ContextKind::InvalidSubcommand };
     let word = error.get(context)?.to_string();
-    let mut before = args.into_iter().take_while(|it| *it != *word);
-    let command = before.find_map(|it| program.find_subcommand(it)).map_or("", |it| it.get_name());
+    let mut path = Vec::new();
+    let mut parent = program;
+    for arg in args.into_iter().take_while(|it| *it != *word) {
+        if let Some(found) = parent.find_subcommand(arg) {
+            path.push(found.get_name());
+            parent = found;
+        }
+    }
+    let command = &*path.join(" ");
     let message = if is_flag {
         let from_slurm = || for_slurm_flag(&word).filter(|_| command == "run");
         let ours = look_up(FLAGS, command, &word)
@@ -163,7 +179,12 @@ mod tests {
             ("run --time=01:30:00 -- true", "`allot run` has no flag --time; use --time-limit"),
             ("run --cpus 2 --gres gpu:1 -- true", "use --gpus"),
             ("run -c4 true", "use --cpus"),
-            ("queue -u alice", "use --mine"),
+            ("queue -u alice", "grep -w NAME"),
+            ("queue --me", "use --mine"),
+            ("tasks --mine", "`allot history --principal NAME`"),
+            ("job list --mine", "`allot job list` has no flag --mine; `allot queue --mine`"),
+            ("person list", "`allot token list`"),
+            ("person remove bob", "`allot principal shut-out NAME`"),
         ] {
             assert!(hint_for(line).is_some_and(|it| it.contains(ours)), "{:?}", hint_for(line));
         }

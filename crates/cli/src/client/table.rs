@@ -3,6 +3,7 @@
 //! A table has no borders and one row to a line, so that `grep` and `awk` work. Only free text is
 //! ever cut. Any other cell, such as an id, is shown whole or not at all.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use allot_model::display::counted;
@@ -17,6 +18,8 @@ const GAP: usize = 2;
 const TEXT_WIDTH: usize = 28;
 /// Text that is cut shorter than this says nothing.
 const LEAST_TEXT_WIDTH: usize = 16;
+/// A longer id or name may stick out of its column, so that the other rows keep theirs.
+const USUAL_WIDTH: usize = 24;
 
 /// What becomes of a column when the table is too wide.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,21 +66,24 @@ struct Cells {
     heading: String,
     keep: Keep,
     cells: Vec<String>,
-    /// These two cover every cell that the column has had.
+    /// These three cover every cell that the column has had.
     width: usize,
+    widths: BTreeSet<usize>,
     has_value: bool,
 }
 
 impl Cells {
     fn new(heading: &str, keep: Keep) -> Self {
         let heading = escaped(heading);
-        Self { width: heading.width(), heading, keep, cells: Vec::new(), has_value: false }
+        let (cells, widths) = Default::default();
+        Self { width: heading.width(), widths, heading, keep, cells, has_value: false }
     }
 
     fn push(&mut self, text: String) {
         self.has_value |= !matches!(&*text, "" | "0" | "0/0");
         let text = cell(text);
         self.width = self.width.max(text.width());
+        self.widths.insert(text.width().max(self.heading.width()));
         self.cells.push(text);
     }
 
@@ -87,6 +93,20 @@ impl Cells {
             Keep::OnlyWide => width == Width::Wide,
             _ => true,
         }
+    }
+
+    fn is_text(&self) -> bool {
+        matches!(self.keep, Keep::Text | Keep::SpareText)
+    }
+
+    fn is_kept(&self, width: Width) -> bool {
+        matches!(self.keep, Keep::Always | Keep::IfAny | Keep::Text) && self.exists(width)
+    }
+
+    /// The width of its longest cell that is shorter than `width`, if that is unusually long.
+    fn narrower_than(&self, width: usize) -> Option<usize> {
+        let next = self.widths.range(..width).next_back();
+        next.copied().filter(|_| width > USUAL_WIDTH && !self.is_text())
     }
 
     /// The width that it needs before less important columns get any.
@@ -142,6 +162,31 @@ impl Table {
         self
     }
 
+    /// Lets the column go early if `is_dull`, which says that it tells the reader nothing new.
+    pub fn with_dull(mut self, heading: &str, is_dull: bool) -> Self {
+        let columns = self.columns.iter_mut().filter(|it| is_dull && it.heading == heading);
+        columns.filter(|it| it.exists(Width::Unlimited)).for_each(|it| it.keep = Keep::Low);
+        self
+    }
+
+    /// What each column needs. While the important ones do not fit, the longest cells do not count.
+    fn needs(&self, width: Width, most: usize) -> Layout {
+        let is_important =
+            |it: &Cells| it.is_kept(width) || (it.keep == Keep::High && it.has_value);
+        let mut needs: Layout = self.columns.iter().map(Cells::needed).collect();
+        loop {
+            let important = self.columns.iter().enumerate().filter(|it| is_important(it.1));
+            let fits = total(&important.clone().map(|(at, _)| needs[at]).collect()) <= most;
+            let longest = important
+                .filter_map(|(at, it)| Some((needs[at], at, it.narrower_than(needs[at])?)))
+                .max();
+            match longest {
+                Some((_, at, narrower)) if !fits => needs[at] = narrower,
+                _ => return needs,
+            }
+        }
+    }
+
     fn layout(&self, width: Width) -> Layout {
         let columns = &self.columns;
         let whole = columns.iter().map(|it| if it.exists(width) { it.width } else { 0 }).collect();
@@ -149,27 +194,27 @@ impl Table {
             Width::Within(most) if total(&whole) > most => most,
             _ => return whole,
         };
-        let is_kept = |it: &Cells| matches!(it.keep, Keep::Always | Keep::IfAny | Keep::Text);
-        let kept = |it: &Cells| if is_kept(it) && it.exists(width) { it.needed() } else { 0 };
-        let mut layout: Layout = columns.iter().map(kept).collect();
-        self.add_while_room(&mut layout, Keep::High, most);
-        self.add_while_room(&mut layout, Keep::SpareText, most);
+        let needs = self.needs(width, most);
+        let kept = |(it, &need): (&Cells, _)| if it.is_kept(width) { need } else { 0 };
+        let mut layout: Layout = columns.iter().zip(&needs).map(kept).collect();
+        self.add_while_room(&mut layout, &needs, Keep::High, most);
+        self.add_while_room(&mut layout, &needs, Keep::SpareText, most);
         for (at, column) in columns.iter().enumerate() {
-            if matches!(column.keep, Keep::Text | Keep::SpareText) && layout[at] != 0 {
+            if column.is_text() && layout[at] != 0 {
                 let room = (most + layout[at]).saturating_sub(total(&layout));
                 layout[at] = column.width.min(room.max(LEAST_TEXT_WIDTH));
             }
         }
-        self.add_while_room(&mut layout, Keep::Low, most);
+        self.add_while_room(&mut layout, &needs, Keep::Low, most);
         layout
     }
 
     /// Adds the columns of one importance that fit and are not empty, from left to right.
-    fn add_while_room(&self, layout: &mut Layout, keep: Keep, most: usize) {
+    fn add_while_room(&self, layout: &mut Layout, needs: &Layout, keep: Keep, most: usize) {
         for (at, column) in self.columns.iter().enumerate() {
-            let fits = total(layout) + GAP + column.needed() <= most;
+            let fits = total(layout) + GAP + needs[at] <= most;
             if column.keep == keep && column.has_value && fits {
-                layout[at] = column.needed();
+                layout[at] = needs[at];
             }
         }
     }
@@ -177,8 +222,13 @@ impl Table {
     /// The headings, and then the rows.
     fn lines<'a>(&'a self, layout: &'a Layout) -> impl Iterator<Item = String> {
         let shown = || self.columns.iter().zip(layout.iter().copied()).filter(|it| it.1 != 0);
-        let headings = line(shown().map(|(column, width)| (&*column.heading, width)));
-        let row = move |row: usize| line(shown().map(|(it, width)| (&*it.cells[row], width)));
+        let headings = line(shown().map(|(column, width)| (column.heading.clone(), width)));
+        let row = move |row: usize| {
+            line(shown().map(|(it, width)| {
+                let text = &it.cells[row];
+                (if it.is_text() { cut(text, width) } else { text.clone() }, width)
+            }))
+        };
         let count = self.columns.first().map_or(0, |it| it.cells.len());
         std::iter::once(headings).chain((0..count).map(row))
     }
@@ -245,15 +295,16 @@ pub fn cut(text: &str, width: usize) -> String {
     text.chars().take_while(fits).collect::<String>() + "..."
 }
 
-/// Pads or cuts each cell to its width.
-fn line<'a>(cells: impl Iterator<Item = (&'a str, usize)>) -> String {
+/// Pads each cell to its width. After a cell that sticks out, the others catch up where they can.
+fn line(cells: impl Iterator<Item = (String, usize)>) -> String {
     let mut line = String::new();
-    let mut padding = 0;
+    let (mut start, mut used) = (0_usize, 0);
     for (text, width) in cells {
-        let text = cut(text, width);
+        let padding = if start == 0 { 0 } else { start.saturating_sub(used).max(GAP) };
         line.extend(std::iter::repeat_n(' ', padding));
         line += &text;
-        padding = width.saturating_sub(text.width()) + GAP;
+        used += padding + text.width();
+        start += width + GAP;
     }
     line
 }
@@ -267,7 +318,7 @@ pub fn aligned(rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>)
     for row in &rows {
         widths.iter_mut().zip(row).for_each(|(width, text)| *width = text.width().max(*width));
     }
-    let lines = rows.iter().map(|row| line(row.iter().map(String::as_str).zip(widths.clone())));
+    let lines = rows.into_iter().map(|row| line(row.into_iter().zip(widths.clone())));
     Vec::from_iter(lines).join("\n")
 }
 
@@ -322,6 +373,37 @@ mod tests {
             }
             assert!(table.text(Width::Unlimited).ends_with(&text));
         }
+    }
+
+    #[test]
+    fn only_the_row_with_a_long_name_overflows() {
+        let long = "n".repeat(37);
+        let mut table = Table { columns: Vec::new() };
+        table.insert(0, "ID", Always, [ID, &long, &long].map(String::from));
+        for (heading, keep) in [("STATE", Always), ("HOSTNAME", High), ("AGE", High)] {
+            table.insert(usize::MAX, heading, keep, ["12345678"; 3].map(String::from));
+        }
+        let text = table.text(Width::Within(50));
+        assert_eq!(headings(&table, Width::Within(50)), "ID STATE HOSTNAME AGE");
+        assert_eq!(
+            Vec::from_iter(text.lines().map(|it| it.len() > 50)),
+            [false, false, true, true]
+        );
+        assert!(text.ends_with(&format!("{long}  12345678  12345678  12345678")), "{text}");
+    }
+
+    #[test]
+    fn a_dull_column_goes_before_an_important_one() {
+        let columns = [
+            ("ID", Always, ID),
+            ("OWNER", IfAny, "bob"),
+            ("WAITED", High, "3s"),
+            ("GPUS", IfAny, "0"),
+        ];
+        let table =
+            table(&columns).with_gpus(true).with_dull("GPUS", true).with_dull("OWNER", true);
+        assert_eq!(headings(&table, Width::Unlimited), "ID OWNER WAITED GPUS");
+        assert_eq!(headings(&table, Width::Within(29)), "ID WAITED");
     }
 
     #[test]

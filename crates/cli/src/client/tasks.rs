@@ -9,11 +9,11 @@ use allot_sdk::api::{TaskState, TaskView};
 use allot_sdk::{Operator, TaskQuery};
 
 use super::format::{or_blank, size, time_used};
-use super::gpus;
 use super::output::{self, Listing};
 use super::samples::Sample;
 use super::table::Keep::{Always, High, IfAny, Low, SpareText};
 use super::table::{Column, cut};
+use super::{gpus, history};
 
 const COMMAND_WIDTH: usize = 40;
 /// The EXIT column shows these reasons, which say more than the exit code or signal.
@@ -178,10 +178,7 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     if let Some(job) = &args.job {
         keep_those_of_job(operator, &mut views, job).await?;
         if views.is_empty() && !args.live && !args.listing.json {
-            let job = crate::failure::escaped(job);
-            output::note(format_args!(
-                "{job} has no live or recent task. `allot history --job {job}` has older ones."
-            ))?;
+            output::note(crate::failure::escaped(&why_none(operator, job).await?))?;
         }
     }
     if !args.state.is_empty() {
@@ -194,6 +191,24 @@ pub async fn show(operator: &Operator, args: Args) -> anyhow::Result<()> {
     tasks.sort_by_key(|task| (task.launched_at, task.id.len()));
     let columns = [COLUMNS, &[command_column(args.listing.wide)]].concat();
     gpus::listing(operator, args.listing, &tasks, &columns).await
+}
+
+async fn why_none(operator: &Operator, text: &str) -> anyhow::Result<String> {
+    let (owner, job) = match text.split_once('/') {
+        Some((owner, job)) => (owner.into(), job),
+        None => (history::caller_if_owner(operator, text).await?.unwrap_or_default(), text),
+    };
+    Ok(match history::has_tasks(operator, &owner, job).await {
+        Ok(true) => {
+            format!(
+                "{text} has no live or recent task. `allot history --job {text}` has older ones."
+            )
+        }
+        Ok(false) => format!(
+            "No job or run named {text} has started a task. `allot queue` shows those that wait."
+        ),
+        Err(_) => format!("{text} has no live or recent task."),
+    })
 }
 
 /// A plain name stands for the caller's own job or run if there is one, and otherwise for anyone's.
@@ -210,7 +225,7 @@ async fn keep_those_of_job(
     let Some(caller) = operator.identity().await? else { return Ok(()) };
     let caller = caller.principal.as_str();
     if tasks.iter().any(|it| it.principal == caller)
-        || operator.job_named(text).await.is_ok_and(|job| job.is_some_and(|it| it.owner == caller))
+        || history::caller_if_owner(operator, text).await?.is_some()
     {
         tasks.retain(|it| it.principal == caller);
     }

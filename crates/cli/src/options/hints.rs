@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use allot_model::display::command_line;
@@ -36,6 +37,27 @@ const INTERPRETERS: [&str; 14] = [
     "lua",
     "java",
     "source",
+];
+/// Programs that run the command in their arguments.
+const WRAPPERS: [&str; 18] = [
+    "env",
+    "exec",
+    "time",
+    "timeout",
+    "nice",
+    "ionice",
+    "nohup",
+    "stdbuf",
+    "taskset",
+    "numactl",
+    "srun",
+    "mpirun",
+    "mpiexec",
+    "conda",
+    "micromamba",
+    "poetry",
+    "pixi",
+    "xvfb-run",
 ];
 const SHELL_EXTENSIONS: [&str; 4] = ["sh", "bash", "sbatch", "slurm"];
 const OTHER_EXTENSIONS: [&str; 10] = ["py", "R", "r", "jl", "js", "pl", "rb", "php", "lua", "jar"];
@@ -112,7 +134,10 @@ fn commands(argv: &[String]) -> Vec<Vec<&str>> {
 
 /// A command's program, and the script that it gives to an interpreter.
 fn files_run<'a>(words: &[&'a str]) -> impl Iterator<Item = (&'a str, Use)> + use<'a> {
-    let script = words.iter().position(|it| is_interpreter(it)).and_then(|at| {
+    let program = words.iter().find(|it| !it.contains('='));
+    let runs_script =
+        program.is_some_and(|it| is_interpreter(it) || WRAPPERS.contains(&base_name(it)));
+    let script = words.iter().position(|it| runs_script && is_interpreter(it)).and_then(|at| {
         let is_code = |word: &&&str| matches!(**word, "-c" | "-m" | ">");
         let mut after = words[at + 1..].iter().take_while(|it| !is_code(it));
         let first = after.clone().next().filter(|it| at == 0 && !it.starts_with('-'));
@@ -229,10 +254,34 @@ impl Task<'_> {
         })
     }
 
+    /// A path may have a space in it, but then its first word is no program.
+    fn one_word(&self, program: &str) -> Option<String> {
+        let words = Vec::from_iter(program.split(' ').filter(|it| !it.is_empty()));
+        let first = *words.first().filter(|_| words.len() > 1)?;
+        let is_program =
+            !first.contains('/') || is_interpreter(first) || self.directory.join(first).is_file();
+        (is_program && !self.directory.join(program).exists()).then(|| {
+            let remedy = match self.given {
+                Given::AsFlags => "leave out the quotes, or put sh -c before them".into(),
+                Given::InJobFile => format!("write command = {program:?}, without the brackets"),
+            };
+            format!("{program:?} is one word, so it is taken as the name of a program; {remedy}")
+        })
+    }
+
+    fn not_executable(&self, path: &str) -> Option<String> {
+        let sets_mode = self.template.command.argv.iter().any(|it| it.contains("chmod "));
+        let file = fs::metadata(self.original(path).filter(|_| !sets_mode)?).ok()?;
+        (file.is_file() && file.permissions().mode() & 0o111 == 0).then(|| {
+            let name = path.trim_start_matches("./");
+            format!("{name} is not executable; run: chmod +x {}", command_line(&[name.into()]))
+        })
+    }
+
     fn hints(&self) -> Vec<String> {
         let argv = &self.template.command.argv;
         let program = argv.first().map_or("", String::as_str);
-        let mut hints = Vec::new();
+        let mut hints = Vec::from_iter(self.one_word(program));
         if units::parse_clock(program).is_some() {
             hints.push(format!("{program} is taken as the command; for a limit, use --time-limit"));
         }
@@ -243,6 +292,9 @@ impl Task<'_> {
         for (path, used_as) in commands(argv).iter().flat_map(|it| files_run(it)) {
             hints.extend(self.not_sent(path, used_as));
             let is_on_path = used_as == Use::Program && !path.contains('/');
+            if used_as == Use::Program && !is_on_path {
+                hints.extend(self.not_executable(path));
+            }
             if let Some(text) = self.original(path).filter(|_| !is_on_path).and_then(|it| head(&it))
             {
                 let name = path.trim_start_matches("./");
@@ -297,6 +349,8 @@ mod tests {
             ),
         ] {
             fs::write(directory.join(name), text).unwrap();
+            let mode = if text.starts_with("#!") { 0o755 } else { 0o644 };
+            fs::set_permissions(directory.join(name), fs::Permissions::from_mode(mode)).unwrap();
         }
         let word = |it: &str| it.replace('_', " ").replace("HERE", directory.to_str().unwrap());
         let options = Flags::parse_from(format!("run {line}").split(' ').map(word)).options;
@@ -321,6 +375,8 @@ mod tests {
             ("--file HERE/src src/fit.py", "src/fit.py has Windows line endings"),
             ("--cwd HERE ./dos.sh", "dos.sh has Windows line endings"),
             ("./slurm.sh", "are ignored; use --time-limit for --time, --cpus for -c, --mem"),
+            ("python3_train.py", "leave out the quotes"),
+            ("./train.py", "chmod +x train.py"),
             ("01:30:00 true", "use --time-limit"),
             ("sh -c echo\u{a0}a", "no-break space"),
         ] {
@@ -330,6 +386,7 @@ mod tests {
         assert!(
             hints("python3 train.py", Given::InJobFile)[0].ends_with("\"train.py\" to `files`")
         );
+        assert!(hints("python3_train.py", Given::InJobFile)[0].ends_with("without the brackets"));
         assert!(hints("./slurm.sh", Given::InJobFile)[0].ends_with("cpus for -c, mem for --mem"));
     }
 
@@ -347,6 +404,9 @@ mod tests {
             "--volume code:src python3 src/fit.py",
             "python3 -c pass train.py",
             "echo train.py",
+            "echo python train.py",
+            "/opt/My_Tools/run",
+            "--file train.py sh -c chmod_+x_train.py;_./train.py",
             "sh -c git_clone_x_.;_python3_train.py",
             "sh -c echo_pass_>train.py;_python3_train.py",
         ] {

@@ -16,13 +16,11 @@
 //! | `allocator` | Who is offered what. Start here to see how the next task is chosen. |
 //! | `revocation` | Which tasks are killed for a demand that has waited. It does not use `allocator`. |
 //! | `reads` | Listings and explanations |
-//! | `content` | Which stored content is still needed, and who may read it |
 //! | `handlers` | Checks and carries out the calls of frameworks, agents and operators |
 //! | `core` | [`Core`], which passes each input to one of the above |
 
 mod allocator;
 mod avoidance;
-mod content;
 mod core;
 pub mod extension;
 pub mod figures;
@@ -38,12 +36,11 @@ mod state;
 mod table;
 pub mod views;
 
-pub use self::content::ContentUsers;
 pub use self::core::Core;
 pub use self::io::{
     AgentsShutOut, Command, Done, Effects, Happening, Input, MaintenanceAction, Message, Placement,
     PrincipalShutOut, RequestId, SessionId, VolumeAction, VolumeCommand,
 };
-pub use self::reads::Cluster;
+pub use self::reads::{Cluster, ContentUsers};
 pub use self::settings::{PlacementPolicy, Protections, Settings, Simulation};
 pub use self::state::{RecoveryError, Violation, restoration};

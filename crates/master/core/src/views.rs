@@ -305,6 +305,7 @@ pub struct Explanation {
     pub suitable_agents: u64,
     pub blocked: bool,
     pub summary: String,
+    pub brief: String,
     pub open: bool,
     pub causes: Vec<Cause>,
     pub place_in_line: u64,
@@ -413,6 +414,8 @@ pub struct RoomCount {
     pub tasks_without_overhead: u64,
     /// What stops the one after those.
     pub causes: Vec<Cause>,
+    /// None can start until something is changed.
+    pub blocked: bool,
 }
 
 #[derive(Clone, Debug)]

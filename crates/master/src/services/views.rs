@@ -192,6 +192,7 @@ pub(super) fn explanations(found: Explanations) -> v1::ExplainResponse {
         job: text(one.job),
         suitable_agents: one.suitable_agents,
         summary: one.summary,
+        brief: one.brief,
         open: one.open,
         causes: one.causes.into_iter().map(cause).collect(),
         place_in_line: one.place_in_line,
@@ -221,6 +222,7 @@ pub(super) fn explanations(found: Explanations) -> v1::ExplainResponse {
 pub(super) fn room(room: RoomCount) -> v1::CountRoomResponse {
     v1::CountRoomResponse {
         tasks: room.tasks,
+        blocked: room.blocked,
         tasks_without_overhead: room.tasks_without_overhead,
         causes: room.causes.into_iter().map(cause).collect(),
     }

@@ -3,7 +3,7 @@
 use allot_json::job::Plan;
 use allot_json::non_empty;
 use allot_model::display::counted;
-use allot_sdk::api;
+use allot_sdk::{Operator, api};
 
 use crate::client::output::{self, Format};
 
@@ -47,6 +47,8 @@ pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow:
     lines.extend(plan.room.filter(|_| plan.needed != 0).map(|room| {
         if room >= plan.needed {
             format!("It fits: there is room for {room}, and it needs {}.", plan.needed)
+        } else if plan.blocked {
+            format!("It cannot start until something is changed. Cause: {}", plan.obstacle)
         } else {
             format!(
                 "It does not fit at once: there is room for {room} of {}. Cause: {}",
@@ -55,4 +57,13 @@ pub fn show(spec: &api::JobSpec, plan: &api::JobPlan, format: Format) -> anyhow:
         }
     }));
     output::escaped_lines(lines)
+}
+
+/// Warns if the job, or one of its steps, could not start. A job that asks for its resources only
+/// later would otherwise look well until then.
+pub async fn warn_if_blocked(operator: &Operator, request: &api::RunJobRequest) {
+    if let Some(plan) = operator.plan_job(request).await.ok().filter(|it| it.blocked) {
+        let cause = crate::failure::escaped(&plan.obstacle);
+        tracing::warn!("tasks of this job cannot start until something is changed: {cause}");
+    }
 }

@@ -1,5 +1,6 @@
 //! `allot capacity`: how many more tasks of one shape would fit, and what stops the next one.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_model::{
@@ -9,10 +10,11 @@ use allot_model::{
 use super::Cluster;
 use super::obstacles::why_not_open;
 use super::restrictions::Restrictions;
+use super::room_causes::{Stop, Trial, cause};
 use crate::fit;
-use crate::state::{Agent, State};
+use crate::state::State;
 use crate::table::AccountKey;
-use crate::views::{Cause, CauseKind, Remedy, RoomCount, RoomQuery, Step};
+use crate::views::{AgentState, Cause, CauseKind, Remedy, RoomCount, RoomQuery, Step};
 
 /// How many times `need` fits in `pool`, then the resource that runs out and by how much.
 fn times(need: &Resources, pool: &Resources) -> (u64, ResourceName, u64) {
@@ -29,8 +31,15 @@ fn times(need: &Resources, pool: &Resources) -> (u64, ResourceName, u64) {
 struct Count {
     tasks: u64,
     without_overhead: u64,
-    stop: (CauseKind, Option<ResourceName>),
-    shortfall: u64,
+    stop: Stop,
+}
+
+/// How many tasks the tightest quota allows.
+struct Allowed {
+    tasks: u64,
+    cause: Cause,
+    /// One task is above the limit.
+    is_lasting: bool,
 }
 
 impl Cluster {
@@ -50,67 +59,73 @@ impl Cluster {
         };
         let mut tasks = 0;
         let mut without_overhead = 0;
-        let mut stops = BTreeMap::<_, (u64, u64)>::new();
+        let mut stops = BTreeMap::<_, (u64, Stop, Trial)>::new();
         let replaced = replaced_tasks(state, query);
         let mut restrictions = Restrictions::new(query);
-        // Of the agents that could hold a task if they were empty, why each is not open.
-        let mut suitable = BTreeSet::new();
+        // Whether an agent that takes tasks could hold one if it were empty, and whether one could
+        // that has only just lost its connection.
+        let (mut is_any_suitable, mut expects_agent) = (false, false);
+        let quota = fit::quota_of(state, account);
+        let mut could_start = false;
         for (_, agent) in state.agents().iter() {
             let shape = with(state.defaults_on(&defaults, agent));
-            let mut need = shape.clone();
-            need += &state.added_overhead(agent).into();
-            if need.fits_within(&fit::capacity_for(state, account, agent))
-                && restrictions.allow(&agent.info)
-            {
-                suitable.insert(why_not_open(agent));
-            }
-            let count = count_on(state, agent, account, &shape, &replaced);
-            let admitted = restrictions.admit(&agent.info, count.tasks);
+            let trial = Trial { state, account, agent, asked: &query.shape, shape };
+            let Count { tasks: fitting, without_overhead: bare, stop } =
+                count_on(&trial, &replaced);
+            let is_ruled_out = restrictions.rule_out(&agent.info);
+            let admitted = restrictions.admit(&agent.info, fitting);
             tasks += admitted;
-            if admitted < count.tasks {
+            if !is_ruled_out && !stop.is_lasting {
+                is_any_suitable |= !stop.kind.is_closed();
+                could_start = could_start || (!stop.kind.is_closed() && trial.is_within(&quota));
+                expects_agent |= stop.kind == CauseKind::Disconnected
+                    && agent.state() == AgentState::Disconnected;
+            }
+            if admitted < fitting || is_ruled_out {
                 without_overhead += admitted;
                 continue;
             }
-            without_overhead += count.without_overhead;
-            let (agents, nearest) = stops.entry(count.stop).or_insert((0, u64::MAX));
-            *agents += 1;
-            *nearest = count.shortfall.min(*nearest);
+            without_overhead += bare;
+            // What is closest to being resolved comes first.
+            let resource = stop.shortfall.as_ref().map(|it| it.0.clone());
+            let key = (stop.is_lasting, stop.kind.is_closed(), Reverse((stop.kind, resource)));
+            let nearest = match stops.remove(&key) {
+                None => (1, stop, trial),
+                Some((agents, other, _)) if stop.shortfall < other.shortfall => {
+                    (agents + 1, stop, trial)
+                }
+                Some((agents, stop, trial)) => (agents + 1, stop, trial),
+            };
+            stops.insert(key, nearest);
         }
-        let describe = |((kind, resource), (agents, short)): ((_, Option<ResourceName>), _)| {
-            let is_named = resource.as_ref().is_some_and(|name| shape.named_amount(name) != 0);
-            let mut cause = cause(kind, agents, resource.map(|name| (name, short)));
-            if is_named && kind == CauseKind::Busy {
-                cause.detail =
-                    "each agent has the ports or devices that it names at most once".into();
-            }
-            if let Some((name, short)) = &cause.shortfall
-                && kind == CauseKind::Overhead
-                && shape.amounts().get(name) > *short
-            {
-                let most = [(name.clone(), shape.amounts().get(name) - short)];
-                let step = Step::AskForAtMost(most.into_iter().collect());
-                cause.remedies.insert(0, Remedy(vec![step]));
-            }
-            cause
+        let (mut causes, last) = if is_any_suitable {
+            (restrictions.causes(true), restrictions.causes(false))
+        } else {
+            (Vec::new(), [restrictions.causes(true), restrictions.causes(false)].concat())
         };
-        let mut causes = restrictions.causes();
-        causes.extend(stops.into_iter().rev().map(describe));
-        if !suitable.contains(&None) {
-            causes.sort_by_key(|cause| !suitable.contains(&Some(cause.kind)));
-        }
+        causes
+            .extend(stops.into_values().map(|(agents, stop, trial)| trial.describe(stop, agents)));
+        causes.extend(last);
+
+        let blocked = !could_start && !expects_agent;
         let shape = with(defaults.least(&state.totals().total));
-        if let Some((allowed, quota)) = count_allowed(state, account, shape.amounts(), &replaced) {
-            without_overhead = without_overhead.min(allowed);
-            if allowed <= tasks {
-                causes.retain(|_| allowed == tasks);
-                causes.insert(0, quota);
-                tasks = allowed;
+        if let Some(allowed) = count_allowed(state, account, shape.amounts(), &replaced) {
+            without_overhead = without_overhead.min(allowed.tasks);
+            let is_limit = allowed.cause.kind == CauseKind::Limit;
+            if is_any_suitable && (allowed.tasks <= tasks || !could_start) {
+                causes.retain(|_| allowed.tasks >= tasks);
+                causes.insert(0, allowed.cause);
+                tasks = tasks.min(allowed.tasks);
+            } else if is_limit && allowed.tasks == 0 {
+                causes.push(allowed.cause);
             }
         }
         if let Some(cause) = restrictions.met_nowhere() {
             causes = vec![cause];
         }
-        Ok(RoomCount { tasks, tasks_without_overhead: without_overhead.max(tasks), causes })
+        let tasks = if could_start { tasks } else { 0 };
+        let tasks_without_overhead = without_overhead.max(tasks);
+        Ok(RoomCount { tasks, tasks_without_overhead, causes, blocked })
     }
 }
 
@@ -125,21 +140,16 @@ fn replaced_tasks<'a>(state: &'a State, query: &RoomQuery) -> BTreeSet<&'a TaskI
     tasks.filter(is_selected).collect()
 }
 
-fn count_on(
-    state: &State,
-    agent: &Agent,
-    account: AccountKey,
-    shape: &Resources,
-    replaced: &BTreeSet<&TaskId>,
-) -> Count {
-    let none = |kind| Count { tasks: 0, without_overhead: 0, stop: (kind, None), shortfall: 0 };
+fn count_on(trial: &Trial, replaced: &BTreeSet<&TaskId>) -> Count {
+    let Trial { state, account, agent, ref shape, .. } = *trial;
+    let passing = |kind, shortfall| Stop { kind, shortfall, is_lasting: false };
+    let lasting = trial.lasting_stop();
     if let Some(kind) = why_not_open(agent) {
-        return none(kind);
-    }
-    if let Some(most) = fit::exceeded_port_limit(state, account, shape, agent) {
-        let shortfall = shape.amounts().get(&ResourceName::Ports) - most;
-        let stop = (CauseKind::TooSmall, Some(ResourceName::Ports));
-        return Count { tasks: 0, without_overhead: 0, stop, shortfall };
+        return Count {
+            tasks: 0,
+            without_overhead: 0,
+            stop: lasting.unwrap_or(passing(kind, None)),
+        };
     }
     let replaced: BTreeSet<_> = if replaced.is_empty() {
         BTreeSet::new()
@@ -152,32 +162,23 @@ fn count_on(
         let pool = fit::usable_after(state, account, agent, &replaced, true).pool.into_owned();
         agent.claimed.iter().fold(pool, |pool, it| pool.without(&it.gathered.resources))
     };
-    let mut need = shape.clone();
-    need += &state.added_overhead(agent).into();
-    let (fitting, resource, shortfall) = times(&need, &pool);
+    let (fitting, resource, shortfall) = times(&trial.need(), &pool);
     pool += &state.settings().overhead_policy.added(&agent.overhead).into();
     let staying = agent.allocations.len() - replaced.len();
     let most = limits::TASKS_PER_AGENT.saturating_sub(staying) as u64;
     let without_overhead = times(shape, &pool).0.min(most);
-    let kind = match () {
-        () if state.is_below_overhead(shape, agent) => {
-            return Count { without_overhead, ..none(CauseKind::Overhead) };
+    let (tasks, stop) = match lasting {
+        Some(stop) if stop.kind != CauseKind::Overhead => {
+            return Count { tasks: 0, without_overhead: 0, stop };
         }
-        () if fitting > most => {
-            return Count { tasks: most, without_overhead, ..none(CauseKind::Full) };
+        Some(stop) => (0, stop),
+        None if fitting > most => (most, passing(CauseKind::Full, None)),
+        None if without_overhead > fitting => {
+            (fitting, passing(CauseKind::Overhead, Some((resource, shortfall))))
         }
-        () if without_overhead > fitting => CauseKind::Overhead,
-        () if !shape.fits_within(&agent.info.resources) => {
-            // Names what the agent lacks even when it is empty, and not what is busy now.
-            let (_, resource, shortfall) = times(&need, &agent.info.resources);
-            let stop = (CauseKind::TooSmall, Some(resource));
-            return Count { tasks: 0, without_overhead, stop, shortfall };
-        }
-        () if agent.reserved.is_empty() => CauseKind::Busy,
-        () if !need.fits_within(&fit::capacity_for(state, account, agent)) => CauseKind::Reserved,
-        () => CauseKind::Busy,
+        None => (fitting, passing(CauseKind::Busy, Some((resource, shortfall)))),
     };
-    Count { tasks: fitting, without_overhead, stop: (kind, Some(resource)), shortfall }
+    Count { tasks, without_overhead, stop }
 }
 
 /// The tightest quota. Where overhead is charged, each task is taken to have the largest.
@@ -186,7 +187,7 @@ fn count_allowed(
     account: AccountKey,
     shape: &Quantities,
     replaced: &BTreeSet<&TaskId>,
-) -> Option<(u64, Cause)> {
+) -> Option<Allowed> {
     let allocation = |id: &&TaskId| state.agent(state.task(id).agent?).allocations.get(*id);
     let replaced: Vec<_> = replaced.iter().filter_map(allocation).collect();
     let counts = fit::quota_of(state, account).0.into_iter().filter_map(|bound| {
@@ -194,9 +195,12 @@ fn count_allowed(
         let holder = state.account(bound.account);
         let is_limit = holder.parent.is_some();
         let is_charged = !is_limit || state.settings().overhead_policy == OverheadPolicy::Charged;
-        let overheads =
-            state.agents().iter().map(|(_, agent)| state.added_overhead(agent).get(name));
-        let each = shape.get(name) + if is_charged { overheads.max().unwrap_or(0) } else { 0 };
+        let overheads = || {
+            let agents = state.agents().iter().filter(|_| is_charged);
+            agents.map(|(_, agent)| state.added_overhead(agent).get(name))
+        };
+        let each = shape.get(name) + overheads().max().unwrap_or(0);
+        let least = shape.get(name) + overheads().min().unwrap_or(0);
         let reserved = if account == state.root() {
             0
         } else {
@@ -217,44 +221,25 @@ fn count_allowed(
             .min(bound.most)
             .saturating_add(reserved);
         let kind = if is_limit { CauseKind::Limit } else { CauseKind::Guarantee };
-        Some((room.checked_div(each)?, cause(kind, 0, Some((name.clone(), each - room % each)))))
+        let tasks = room.checked_div(each)?;
+        let mut cause = cause(kind, 0, Some((name.clone(), each - room % each)));
+        let limit = holder.settings.limit.iter().find(|it| it.0 == name).map(|it| it.1);
+        let exceeded = limit.filter(|&it| least > it);
+        let is_lasting = exceeded.is_some();
+        if let Some(limit) = exceeded {
+            let role = holder.role.clone();
+            cause.detail = format!(
+                "role {role} has a limit of {name}:{}, and a task needs {name}:{}",
+                name.format_rounded(limit),
+                name.format_rounded(each)
+            );
+            let less = limit.checked_sub(each - shape.get(name)).filter(|&it| it != 0);
+            let less =
+                less.map(|it| Step::AskForAtMost([(name.clone(), it)].into_iter().collect()));
+            let raise = Step::RaiseLimit { role, resource: name.clone(), to: each };
+            cause.remedies = less.into_iter().chain([raise]).map(|it| Remedy(vec![it])).collect();
+        }
+        Some(Allowed { tasks, cause, is_lasting })
     });
-    counts.min_by_key(|(count, _)| *count)
-}
-
-fn cause(kind: CauseKind, agents: u64, shortfall: Option<(ResourceName, u64)>) -> Cause {
-    let short =
-        shortfall.as_ref().map(|(name, amount)| format!("{name}:{}", name.format_rounded(*amount)));
-    let (detail, remedy) = match kind {
-        CauseKind::Disconnected => {
-            ("the agent is not connected", "start it, or fix its connection")
-        }
-        CauseKind::SetAside => ("the agent has set itself aside", "see why in the list of agents"),
-        CauseKind::Maintenance => ("the agent is cordoned or being drained", "activate it"),
-        CauseKind::Full => ("the agent has as many tasks as it may", "add an agent"),
-        CauseKind::Overhead if short.is_none() => {
-            ("the task is smaller than the executor overhead", "ask for more")
-        }
-        CauseKind::Overhead => {
-            ("executor overhead leaves too little", "lower --executor-overhead, or add an agent")
-        }
-        CauseKind::TooSmall if shortfall.as_ref().is_some_and(|it| it.0 == ResourceName::Ports) => {
-            (
-                "the agent does not offer these ports, or so many",
-                "ask for a number of ports, or add the named ones to the agent's --resources",
-            )
-        }
-        CauseKind::TooSmall => ("the agent is too small", "ask for less, or add a larger agent"),
-        CauseKind::Reserved => {
-            ("the rest is reserved for another role", "run in that role, or unreserve")
-        }
-        CauseKind::Limit => ("the role is at its limit", "raise the limit"),
-        CauseKind::Guarantee => {
-            ("the rest is held back for guarantees", "lower them, or add an agent")
-        }
-        _ => ("nothing more is free", "ask for less, or add an agent"),
-    };
-    let detail =
-        short.map_or(detail.into(), |short| format!("{detail}: the next task lacks {short}"));
-    Cause { kind, agents, shortfall, detail, remedies: Remedy::advice(remedy) }
+    counts.min_by_key(|it| (it.tasks, !it.is_lasting))
 }

@@ -9,14 +9,58 @@ use super::obstacles::{Diagnosis, Example, Obstacle, PORT_LIMIT, TAKEN_USER};
 use super::restrictions::unsupported;
 use super::volumes::describe_volume_misfit;
 use crate::fit::{self, QuotaBound};
-use crate::state::Agent;
+use crate::state::{Agent, State};
 use crate::views::{CauseKind, Remedy};
+
+/// Why `agents` agents take no tasks. `agent` is one of them.
+pub(super) fn closed(state: &State, kind: CauseKind, agent: &Agent, agents: u64) -> String {
+    let host = &agent.info.hostname;
+    let subject = match agents {
+        0 | 1 => format!("{host} is"),
+        _ => format!("{host} and {} more are", agents - 1),
+    };
+    let why = agent.condition.set_aside.as_deref().unwrap_or_default();
+    match kind {
+        CauseKind::Disconnected => format!("{subject} not connected"),
+        CauseKind::SetAside if agents > 1 => format!("{subject} set aside; on {host}: {why}"),
+        CauseKind::SetAside => format!("{subject} set aside: {why}"),
+        _ if agents > 1 => format!("{subject} cordoned or drained"),
+        _ => match state.drain_of(state.agents().by_id[&agent.info.id]) {
+            None => format!("{subject} cordoned"),
+            Some(_) if agent.allocations.is_empty() => format!("{subject} drained"),
+            Some(_) => format!("{subject} being drained"),
+        },
+    }
+}
+
+/// Why a task would not fit on the empty agent. `overhead` is given if only that is too much.
+pub(super) fn too_small(
+    agent: &Agent,
+    name: &ResourceName,
+    asked: u64,
+    overhead: Option<u64>,
+) -> String {
+    let amount = |amount| format!("{name}:{}", name.format_rounded(amount));
+    let host = &agent.info.hostname;
+    let asked = amount(asked);
+    match (agent.info.resources.amounts().get(name), overhead.map(amount)) {
+        (total, Some(overhead)) => format!(
+            "a task needs {asked} plus {overhead} of executor overhead, and {host} has only {}",
+            amount(total)
+        ),
+        (0, None) => format!("a task needs {asked}, and {host} has no {name}"),
+        (total, None) => {
+            format!("a task needs {asked}, and the largest ({host}) has only {}", amount(total))
+        }
+    }
+}
 
 impl<'a> Diagnosis<'a> {
     /// What stops the demand, and what would change that.
     pub(super) fn describe_obstacle(
         &self,
         obstacle: &Obstacle,
+        agents: u64,
         Example { agent, shortfall }: Example<'a>,
     ) -> (String, Vec<Remedy>) {
         let Self { state, now, demand, quota } = *self;
@@ -28,24 +72,12 @@ impl<'a> Diagnosis<'a> {
         let whole = shape.amounts().get(name);
         let overhead = fit::overhead_of(state, demand, agent).get(name);
         let needed = amount(whole);
-        let bare = amount(whole - overhead);
         let short = amount(shortfall);
         let has = amount(whole.saturating_sub(shortfall));
-        let total = amount(agent.info.resources.amounts().get(name));
         let named = shape.named();
         let detail = match obstacle.kind {
-            CauseKind::Disconnected => format!("{host} is not connected"),
-            CauseKind::SetAside => {
-                let why = agent.condition.set_aside.as_deref().unwrap_or_default();
-                format!("{host} is set aside: {why}")
-            }
-            CauseKind::Maintenance => {
-                let key = state.agents().by_id[&agent.info.id];
-                match state.drain_of(key) {
-                    None => format!("{host} is cordoned"),
-                    Some(_) if agent.allocations.is_empty() => format!("{host} is drained"),
-                    Some(_) => format!("{host} is being drained"),
-                }
+            CauseKind::Disconnected | CauseKind::SetAside | CauseKind::Maintenance => {
+                closed(state, obstacle.kind, agent, agents)
             }
             CauseKind::Volume => {
                 let misfit = self.volume_misfit(agent).filter(|_| obstacle.resource.is_none());
@@ -74,10 +106,9 @@ impl<'a> Diagnosis<'a> {
                     agent.info.overhead
                 )
             }
-            CauseKind::Overhead if obstacle.is_permanent => format!(
-                "a task needs {bare} plus {} of executor overhead, and {host} has only {total}",
-                amount(overhead)
-            ),
+            CauseKind::Overhead if obstacle.is_permanent => {
+                too_small(agent, name, whole - overhead, Some(overhead))
+            }
             CauseKind::Overhead => format!(
                 "executor overhead leaves too little: a task needs {needed} with its overhead, and \
                  lacks {short} on {host}, where overhead already takes {}",
@@ -130,9 +161,7 @@ impl<'a> Diagnosis<'a> {
             CauseKind::TooSmall if named.amounts().get(name) != 0 => {
                 format!("it needs {named}, which the agent does not have")
             }
-            CauseKind::TooSmall => {
-                format!("a task needs {bare}, and the largest ({host}) has only {total}")
-            }
+            CauseKind::TooSmall => too_small(agent, name, whole - overhead, None),
             CauseKind::Full => format!(
                 "the agent is at its limit of {} tasks, or keeps the rest for other tenants",
                 limits::TASKS_PER_AGENT

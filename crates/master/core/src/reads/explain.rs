@@ -140,6 +140,8 @@ impl Cluster {
             Effort::Full { .. } => (tally.len(), self.allocator.queue_position(state, key)),
             Effort::Headline { .. } => (usize::from(suitable != 0 || examined == agents), (0, 0)),
         };
+        let first = tally.last_key_value().filter(|_| causes_shown != 0);
+        let brief = diagnosis.brief(first.map(|(it, &(_, at))| (it, at)));
         let nearest_first = tally.into_iter().rev().take(causes_shown);
         let causes = nearest_first.map(|(it, (agents, at))| diagnosis.cause(&it, agents, at));
 
@@ -167,6 +169,7 @@ impl Cluster {
             suitable_agents: suitable,
             blocked: suitable == 0 && examined == agents && !expects_agent,
             summary: String::new(),
+            brief,
             open: demand.open,
             revocation: String::new(),
             causes: causes.collect(),
@@ -178,6 +181,9 @@ impl Cluster {
             earmarks,
         };
         why.summary = diagnosis.headline(&why, examined as u64);
+        if suitable == 0 && examined < agents {
+            why.brief = "ask `allot explain`".into();
+        }
         if let Effort::Full { predict_revocation } = effort
             && (predict_revocation || suitable == 0)
         {
@@ -238,7 +244,7 @@ impl<'a> Diagnosis<'a> {
     }
 
     fn cause(&self, obstacle: &Obstacle, agents: u64, nearest: Example<'a>) -> Cause {
-        let (detail, remedies) = self.describe_obstacle(obstacle, nearest);
+        let (detail, remedies) = self.describe_obstacle(obstacle, agents, nearest);
         let shortfall = obstacle.resource.clone().map(|name| (name, nearest.shortfall));
         Cause { kind: obstacle.kind, agents, shortfall, detail, remedies }
     }

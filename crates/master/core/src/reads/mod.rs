@@ -1,6 +1,8 @@
 //! What readers may ask of the core. Nothing here changes the state.
 
+mod brief;
 mod capacity;
+mod content;
 mod describe;
 mod details;
 mod explain;
@@ -15,11 +17,13 @@ mod resize;
 mod restrictions;
 mod revocation;
 mod roles;
+mod room_causes;
 mod secrets;
 mod space;
 mod volumes;
 mod watch;
 
+pub use self::content::ContentUsers;
 pub(crate) use self::lookup::{agent_named, fate_of_unknown_task, framework_named, task_named};
 pub(crate) use self::volumes::{describe_volume_misfit, describe_volume_wait, volume_view};
 use crate::allocator::Allocator;

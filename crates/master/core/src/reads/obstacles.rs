@@ -67,7 +67,7 @@ pub(super) struct Example<'a> {
 }
 
 /// The first resource of which `pool` lacks some.
-fn shortfall(shape: &Resources, pool: &Resources) -> Option<(ResourceName, u64)> {
+pub(super) fn shortfall(shape: &Resources, pool: &Resources) -> Option<(ResourceName, u64)> {
     let lacking = (!shape.fits_within(pool)).then(|| shape.lacking(&pool.pick_up_to(shape)))?;
     lacking.amounts().iter().next().map(|(name, amount)| (name.clone(), amount))
 }

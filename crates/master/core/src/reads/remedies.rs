@@ -1,7 +1,7 @@
 //! Works out what would start a demand on one agent. A remedy overcomes every obstacle there, and
 //! not only the first. `resize` finds the steps that make the task fit.
 
-use allot_model::{Constraint, Rule, TokenKind};
+use allot_model::{Constraint, Rule};
 
 use super::obstacles::{Diagnosis, Obstacle};
 use super::resize::Request;
@@ -20,6 +20,7 @@ impl<'a> Diagnosis<'a> {
                 remedies.push(self.combine(&first, then, agent));
             }
         }
+        remedies.retain(|it| self.owner_may_take(&it.0));
         remedies.extend(self.add_agent(&request, remedies.is_empty()));
         if remedies.is_empty() {
             let host = &agent.info.hostname;
@@ -73,16 +74,25 @@ impl<'a> Diagnosis<'a> {
         as_other_user.into_iter().chain([steps]).collect()
     }
 
-    /// A user that both the agent and the framework's token permit.
+    /// A user that both the agent and the owner's token permit.
     fn other_user(&self, agent: &'a Agent) -> Option<&'a String> {
-        let framework = self.demand.framework;
-        let grant = self.state.framework(framework).grant.as_ref();
         agent.info.task_users.iter().find(|&user| {
             user != "root"
-                && grant
-                    .is_none_or(|it| it.kind == TokenKind::Admin || it.task_users.contains(user))
-                && fit::other_owner(self.state, framework, agent, user).is_none()
+                && self.owner_may_take(&[Step::RunAs(user.clone())])
+                && fit::other_owner(self.state, self.demand.framework, agent, user).is_none()
         })
+    }
+
+    /// One token must allow both the role and the user that the steps lead to.
+    fn owner_may_take(&self, steps: &[Step]) -> bool {
+        let Self { state, demand, .. } = *self;
+        let present = (&state.account(demand.member).role, demand.spec.user.as_ref());
+        let (role, user) = steps.iter().fold(present, |(role, user), step| match step {
+            Step::RunAs(user) => (role, Some(user)),
+            Step::RunInRole(role) => (role, user),
+            _ => (role, user),
+        });
+        (role, user) == present || state.owner_may_use(demand.framework, role, user)
     }
 
     /// Joins the steps, and adds the waits that have nothing to do with resources.

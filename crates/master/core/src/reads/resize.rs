@@ -23,7 +23,7 @@ pub(super) struct Request<'a> {
 }
 
 /// An amount that is no larger, and that a person can type.
-fn rounded_down(name: &ResourceName, amount: u64, pool: &Resources) -> u64 {
+pub(super) fn rounded_down(name: &ResourceName, amount: u64, pool: &Resources) -> u64 {
     let unit = match name {
         ResourceName::Mem | ResourceName::Disk if amount >= MIB => MIB,
         _ if *name == ResourceName::gpus() || pool.devices().contains_key(name) => 1000,
@@ -73,6 +73,17 @@ impl<'a> Request<'a> {
         self.space.fits(&self.needs(), when)
     }
 
+    /// The most of one resource that the task could ask for on the agent, if that were empty.
+    pub fn most_of(&self, name: &ResourceName) -> u64 {
+        let pool = self.space.pool(When::Idle);
+        let added = self.needs().resources.amounts().get(name) - self.asked(name);
+        rounded_down(name, pool.amounts().get(name).saturating_sub(added), &pool)
+    }
+
+    pub fn asked(&self, name: &ResourceName) -> u64 {
+        self.asked.amounts().get(name)
+    }
+
     /// The largest task that fits, if it has some of each resource that this one has.
     pub fn ask_for_less(&self, when: When) -> Option<Vec<Step>> {
         let space = &self.space;
@@ -108,21 +119,22 @@ impl<'a> Request<'a> {
         (is_valid && space.fits(&needs, when)).then_some(steps)
     }
 
-    /// A role that the framework's token permits, and whose reservation here would hold the task.
+    /// A role that the owner's token permits, and whose reservation here would hold the task.
     pub fn change_role(&self) -> Option<Vec<Step>> {
         let Space { state, agent, .. } = self.space;
         let needs = self.needs();
         if needs.resources.fits_within(&self.space.pool(When::Idle)) {
             return None;
         }
-        let grant = state.framework(self.demand.framework).grant.as_ref();
+        let user = self.demand.spec.user.as_ref();
         agent.reserved.iter().find_map(|reserved| {
             let role = &state.account(reserved.role).role;
             let quota = fit::quota_of(state, reserved.role);
             let space = Space { state, member: reserved.role, quota: &quota, agent };
             let wait = (!space.fits(&needs, When::Now)).then_some(Step::WaitForTasks);
-            (grant.is_none_or(|it| it.allows_role(role)) && space.fits(&needs, When::Idle))
-                .then(|| [Step::RunInRole(role.clone())].into_iter().chain(wait).collect())
+            (state.owner_may_use(self.demand.framework, role, user)
+                && space.fits(&needs, When::Idle))
+            .then(|| [Step::RunInRole(role.clone())].into_iter().chain(wait).collect())
         })
     }
 
@@ -154,7 +166,9 @@ impl<'a> Request<'a> {
         } else if bare.fits_within(&idle) {
             let to = self.overhead.least(&idle.amounts().beyond(bare.amounts()));
             needs = self.needs_with(&self.asked, &to);
-            steps.push(Step::LowerOverhead { host: host(), to });
+            let dropped = self.overhead.iter().filter(|it| to.get(it.0) == 0);
+            let dropped = dropped.map(|it| it.0.clone()).collect();
+            steps.push(Step::LowerOverhead { host: host(), to, dropped });
         } else {
             return None;
         }

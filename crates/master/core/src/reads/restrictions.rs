@@ -39,8 +39,9 @@ pub(super) struct Restrictions<'a> {
     query: &'a RoomQuery,
     /// The tasks admitted so far, by the index of a constraint and the value of its attribute.
     admitted: BTreeMap<(usize, Option<&'a str>), u64>,
-    /// For each restriction that cost room: on how many agents, and the first of them.
-    hits: BTreeMap<Restriction, (u64, &'a AgentInfo)>,
+    /// For each restriction that cost room or ruled agents out: on how many agents, one of them,
+    /// and whether that has room.
+    hits: BTreeMap<Restriction, (u64, &'a AgentInfo, bool)>,
     agents: u64,
     is_user_permitted: bool,
     /// The query's constraints that no agent so far has met.
@@ -65,9 +66,14 @@ impl<'a> Restrictions<'a> {
         self.is_user_permitted |= agent.permits(self.query.user.as_deref());
         self.unmet.retain(|it| !it.allows(agent.attribute(it.attribute()), 1));
         let mut admitted = fitting;
-        if let Some((most, restriction)) = self.tightest(agent).filter(|it| it.0 < fitting) {
+        let applies = |it: &(u64, Restriction)| it.0 < fitting || self.rule_out(agent);
+        if let Some((most, restriction)) = self.tightest(agent).filter(applies) {
             admitted = most;
-            self.hits.entry(restriction).or_insert((0, agent)).0 += 1;
+            let hit = self.hits.entry(restriction).or_insert((0, agent, false));
+            hit.0 += 1;
+            if fitting != 0 && !hit.2 {
+                (hit.1, hit.2) = (agent, true);
+            }
         }
         for (index, constraint) in self.query.constraints.iter().enumerate() {
             let value = agent.attribute(constraint.attribute());
@@ -76,9 +82,13 @@ impl<'a> Restrictions<'a> {
         admitted
     }
 
-    /// Whether one more task may run on the agent.
-    pub fn allow(&self, agent: &'a AgentInfo) -> bool {
-        self.tightest(agent).is_none_or(|(most, _)| most != 0)
+    /// Whether not even the first task may run on the agent.
+    pub fn rule_out(&self, agent: &'a AgentInfo) -> bool {
+        match self.tightest(agent) {
+            Some((0, Restriction::Constraint(_))) => (self.query.constraints.iter())
+                .any(|it| !it.allows(agent.attribute(it.attribute()), 1)),
+            tightest => tightest.is_some_and(|(most, _)| most == 0),
+        }
     }
 
     /// The restriction that allows the fewest tasks on the agent, and how many that is.
@@ -113,50 +123,62 @@ impl<'a> Restrictions<'a> {
         limits.min()
     }
 
-    /// One cause for each restriction that cost room.
-    pub fn causes(&self) -> Vec<Cause> {
-        let describe = |(restriction, &(agents, agent)): (&Restriction, &(u64, &AgentInfo))| {
-            let host = &agent.hostname;
-            let user = self.query.user.as_deref().unwrap_or(&agent.containment.default_user);
-            let (kind, detail, remedy) = match *restriction {
-                Restriction::Constraint(index) => (
-                    CauseKind::Constraint,
-                    format!(
-                        "the constraint '{}' excludes the agents that still have room",
-                        self.query.constraints[index]
+    /// One cause for each restriction that cost room, or else for each that only ruled out agents
+    /// with none.
+    pub fn causes(&self, cost_room: bool) -> Vec<Cause> {
+        let describe =
+            |(restriction, &(agents, agent, _)): (&Restriction, &(u64, &AgentInfo, bool))| {
+                let host = &agent.hostname;
+                let user = self.query.user.as_deref().unwrap_or(&agent.containment.default_user);
+                let (kind, detail, remedy) = match *restriction {
+                    Restriction::Constraint(index) if !cost_room => (
+                        CauseKind::Constraint,
+                        format!("the constraint '{}' is not met", self.query.constraints[index]),
+                        CHANGE_CONSTRAINT,
                     ),
-                    CHANGE_CONSTRAINT,
-                ),
-                Restriction::UserNotPermitted => (
-                    CauseKind::User,
-                    format!(
-                        "user {user:?} is not permitted where there is room, such as on {host}"
+                    Restriction::UserNotPermitted if !cost_room => (
+                        CauseKind::User,
+                        format!("user {user:?} is not permitted on {host}"),
+                        ADD_USER,
                     ),
-                    ADD_USER,
-                ),
-                Restriction::UserTaken => (
-                    CauseKind::User,
-                    format!(
-                        "{host} cannot contain tasks, and its user {user:?} belongs to another \
+                    Restriction::Constraint(index) => (
+                        CauseKind::Constraint,
+                        format!(
+                            "the constraint '{}' excludes the agents that still have room",
+                            self.query.constraints[index]
+                        ),
+                        CHANGE_CONSTRAINT,
+                    ),
+                    Restriction::UserNotPermitted => (
+                        CauseKind::User,
+                        format!(
+                            "user {user:?} is not permitted where there is room, such as on {host}"
+                        ),
+                        ADD_USER,
+                    ),
+                    Restriction::UserTaken => (
+                        CauseKind::User,
+                        format!(
+                            "{host} cannot contain tasks, and its user {user:?} belongs to another \
                          principal"
+                        ),
+                        "give each principal its own task user",
                     ),
-                    "give each principal its own task user",
-                ),
-                Restriction::Unsupported => {
-                    let (detail, remedy) = unsupported(self.query.needs, agent);
-                    let kind = CauseKind::Unsupported;
-                    let remedies = Remedy::advice(remedy);
-                    return Cause { kind, agents, shortfall: None, detail, remedies };
-                }
-                Restriction::Unenforced => (
-                    CauseKind::Unenforced,
-                    "agents do not enforce the limits that it requires".into(),
-                    "run an agent with cgroups, or do not require them",
-                ),
+                    Restriction::Unsupported => {
+                        let (detail, remedy) = unsupported(self.query.needs, agent);
+                        let kind = CauseKind::Unsupported;
+                        let remedies = Remedy::advice(remedy);
+                        return Cause { kind, agents, shortfall: None, detail, remedies };
+                    }
+                    Restriction::Unenforced => (
+                        CauseKind::Unenforced,
+                        "agents do not enforce the limits that it requires".into(),
+                        "run an agent with cgroups, or do not require them",
+                    ),
+                };
+                Cause { kind, agents, shortfall: None, detail, remedies: Remedy::advice(remedy) }
             };
-            Cause { kind, agents, shortfall: None, detail, remedies: Remedy::advice(remedy) }
-        };
-        self.hits.iter().map(describe).collect()
+        self.hits.iter().filter(|(_, it)| it.2 == cost_room).map(describe).collect()
     }
 
     /// A restriction that no agent meets, busy or not. It is then the only cause that matters.

@@ -1,18 +1,23 @@
-//! What the core tracks about principals: the grants of new sessions, how many frameworks and tasks
-//! each principal has, and which principals are shut out.
+//! What the core tracks about principals: the grants of new sessions, the tokens, frameworks and
+//! tasks that each principal has, and which principals are shut out.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use allot_model::records::{Record, RecordKey};
-use allot_model::{Grant, Principal, TokenId, TokenRecord};
+use allot_model::records::{OWN_FRAMEWORKS, Record, RecordKey};
+use allot_model::{Grant, Principal, RoleName, TokenId, TokenKind, TokenRecord};
 
 use super::State;
 use crate::io::SessionId;
 use crate::table::FrameworkKey;
 
+/// The principal of the tokens from `allot init`, which are not stored.
+const FIRST_ADMIN: &str = "admin";
+
 #[derive(Default)]
 pub(crate) struct Principals {
+    /// The stored tokens that can run work and are not revoked. Only remedies depend on them.
+    tokens: BTreeMap<Principal, BTreeMap<TokenId, TokenRecord>>,
     /// The grants of the sessions that have yet to subscribe.
     pub grants: BTreeMap<SessionId, Arc<Grant>>,
     /// A principal with no frameworks and no tasks has no entry.
@@ -29,6 +34,26 @@ pub(crate) struct PrincipalUsage {
 }
 
 impl Principals {
+    pub(super) fn note_token(&mut self, token: &TokenRecord) {
+        let Grant { principal, kind, .. } = &*token.grant;
+        if !matches!(kind, TokenKind::Framework | TokenKind::Admin) {
+            return;
+        }
+        if token.revoked {
+            self.forget_token(&token.id);
+        } else {
+            let own = self.tokens.entry(principal.clone()).or_default();
+            own.insert(token.id.clone(), token.clone());
+        }
+    }
+
+    fn forget_token(&mut self, id: &TokenId) {
+        self.tokens.retain(|_, own| {
+            own.remove(id);
+            !own.is_empty()
+        });
+    }
+
     pub fn change(
         &mut self,
         principal: Option<&Principal>,
@@ -61,11 +86,36 @@ impl State {
         if !token.revoked {
             self.principals.shut_out.remove(&token.grant.principal);
         }
+        self.principals.note_token(&token);
         self.gate.put(Record::Token(token));
     }
 
     pub fn delete_token(&mut self, id: TokenId) {
+        self.principals.forget_token(&id);
         self.gate.delete(RecordKey::Token(id));
+    }
+
+    /// Whether the framework's owner could ask for this role and user. The job scheduler has an
+    /// admin's grant, so for a job one of its owner's valid tokens must allow both.
+    pub fn owner_may_use(
+        &self,
+        framework: FrameworkKey,
+        role: &RoleName,
+        user: Option<&String>,
+    ) -> bool {
+        let allows = |grant: &Grant| {
+            grant.kind == TokenKind::Admin
+                || (grant.allows_role(role) && user.is_none_or(|it| grant.task_users.contains(it)))
+        };
+        let row = &self.frameworks.rows[framework];
+        let is_for_jobs = row.record.info.name.as_str().starts_with(OWN_FRAMEWORKS);
+        if let Some(grant) = row.grant.as_ref().filter(|_| !is_for_jobs) {
+            return allows(grant);
+        }
+        let Some(owner) = &row.record.principal else { return true };
+        let mut tokens = self.principals.tokens.get(owner).into_iter().flat_map(|it| it.values());
+        owner.as_str() == FIRST_ADMIN
+            || tokens.any(|it| it.is_valid(self.wall_now()) && allows(&it.grant))
     }
 
     pub fn shut_out(&mut self, principal: Principal) {

@@ -77,7 +77,10 @@ impl State {
                 Record::RevocationMode { .. } => state.gate.delete(RecordKey::RevocationMode),
                 Record::Volume(volume) => volumes.push(*volume),
                 Record::Restore(restore) => state.restore = Some(restore),
-                Record::Token(token) => state.agents.credentials.recover(*token),
+                Record::Token(token) => {
+                    state.principals.note_token(&token);
+                    state.agents.credentials.recover(*token);
+                }
                 Record::Progress(progress) => progresses.push(progress),
             }
         }

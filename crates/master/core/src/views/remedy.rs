@@ -33,6 +33,8 @@ pub enum Step {
     LowerOverhead {
         host: Hostname,
         to: Quantities,
+        /// The resources of which `to` has none left.
+        dropped: Vec<ResourceName>,
     },
     Unreserve {
         host: Hostname,
@@ -122,7 +124,14 @@ impl Display for Step {
                     "give {host} an account {user:?} that is in the --task-users of an agent run by root"
                 )
             }
-            Self::LowerOverhead { host, to } => {
+            Self::LowerOverhead { host, to, dropped } if !to.is_empty() && !dropped.is_empty() => {
+                let dropped = all_of(dropped.iter());
+                write!(
+                    f,
+                    "take the {dropped} out of the --executor-overhead of {host} (leaving {to})"
+                )
+            }
+            Self::LowerOverhead { host, to, .. } => {
                 let to = if to.is_empty() { "0".into() } else { to.to_string() };
                 write!(f, "lower the --executor-overhead of {host} to {to}")
             }

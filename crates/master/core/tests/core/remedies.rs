@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use std::mem::discriminant;
 use std::time::Duration;
 
-use allot_core::views::{CauseKind, Explanation, NewAgent, PageRequest, Step};
+use allot_core::views::{CauseKind, Explanation, NewAgent, PageRequest, RoomQuery, Step};
 use allot_core::{Command, Input, RequestId};
 use allot_model::agent::AgentInfo;
 use allot_model::scheduler::Call;
 use allot_model::{
-    Demand, Enforcement, Features, Hostname, Limit, Outcome, RoleName, RoleSettings, RoleUpdate,
-    TaskState,
+    Demand, Enforcement, Features, Grant, Hostname, Limit, Outcome, RoleName, RoleSettings,
+    RoleUpdate, TaskState, Time, TokenKind, TokenRecord,
 };
 use fastrand::Rng;
 
@@ -57,6 +57,10 @@ fn add_agent(world: &mut World, rng: &mut Rng, name: &str) {
 
 /// A cluster in which only the framework F may be waiting.
 fn cluster(seed: u64) -> World {
+    cluster_with(seed, "F", "")
+}
+
+fn cluster_with(seed: u64, framework: &str, options: &str) -> World {
     let rng = &mut Rng::with_seed(seed);
     let mut world = World::new(Default::default());
     let policy = pick(rng, &["uncharged", "uncharged", "charged", "minimum"]);
@@ -106,8 +110,11 @@ fn cluster(seed: u64) -> World {
         &constraints.join("&"),
     ]
     .concat();
-    run(&mut world, "framework F offers=accepts roles=eng/web,db,eng/ci");
-    run(&mut world, &format!("F declares {line}"));
+    run(
+        &mut world,
+        &format!("framework {framework} offers=accepts roles=eng/web,db,eng/ci {options}"),
+    );
+    run(&mut world, &format!("{framework} declares {line}"));
     world.run_until_idle();
     world
 }
@@ -171,7 +178,7 @@ fn take(step: &Step, world: &mut World, demand: &mut Demand) {
         Step::PermitUser { host, user } => {
             restart(world, host, |it| _ = it.task_users.insert(user.clone()))
         }
-        Step::LowerOverhead { host, to } => restart(world, host, |it| it.overhead = to.clone()),
+        Step::LowerOverhead { host, to, .. } => restart(world, host, |it| it.overhead = to.clone()),
         Step::Unreserve { host, role, dynamic: true } => {
             run(world, &format!("operator unreserves {host} {role}"))
         }
@@ -243,4 +250,67 @@ fn a_demand_is_blocked_exactly_if_waiting_would_not_start_it() {
     }
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
     assert!(counts.iter().all(|&count| count >= 20), "too few of one kind: {counts:?}");
+}
+
+fn bobs_token(id: &str, roles: &[&str], users: &[&str]) -> TokenRecord {
+    let mut grant = Grant::new("bob".parse().unwrap(), TokenKind::Framework);
+    grant.roles = roles.iter().map(|it| it.parse().unwrap()).collect();
+    grant.task_users = users.iter().map(ToString::to_string).collect();
+    TokenRecord {
+        id: id.parse().unwrap(),
+        hash: [0; 32],
+        grant: grant.into(),
+        created_at: Time::from_micros(0),
+        expires_at: None,
+        revoked: false,
+        agent: None,
+    }
+}
+
+#[test]
+fn a_job_is_given_only_remedies_that_its_owners_valid_tokens_allow() {
+    const JOBS: &str = "allot.jobs.bob";
+    let narrow = bobs_token("narrow", &["eng/web"], &["alice"]);
+    let wide = bobs_token("wide", &["eng", "db"], &["alice", "nobody"]);
+    let expired = TokenRecord { expires_at: Some(Time::from_micros(0)), ..wide.clone() };
+    let revoked = TokenRecord { revoked: true, ..wide.clone() };
+    let mut allowed = HashSet::new();
+    for seed in 0..SEEDS {
+        let mut world = cluster_with(seed, JOBS, "principal=bob token=admin");
+        let mut changes_after = |token: &TokenRecord| {
+            let token = Box::new(token.clone());
+            let store = Command::StoreToken { token, is_new: false, in_place_of: None };
+            world.input(Input::Operator(RequestId(0), store));
+            let demands = world.master.core.explain(world.master.now, JOBS).unwrap().demands;
+            let remedies = demands.into_iter().flat_map(|it| it.causes).flat_map(|it| it.remedies);
+            let steps = remedies.flat_map(|it| it.0);
+            Vec::from_iter(steps.filter(|it| matches!(it, Step::RunAs(_) | Step::RunInRole(_))))
+        };
+        assert_eq!(changes_after(&narrow), [], "seed {seed}");
+        allowed.extend(changes_after(&wide).iter().map(discriminant));
+        assert_eq!(changes_after(&revoked), [], "seed {seed}");
+        assert_eq!(changes_after(&expired), [], "seed {seed}");
+    }
+    assert_eq!(allowed.len(), 2, "a token that allows them must get both kinds of step");
+}
+
+#[test]
+fn a_count_of_room_is_blocked_exactly_if_the_demand_is() {
+    let mut failures = Vec::new();
+    for seed in 0..SEEDS {
+        let world = cluster(seed);
+        let Some(why) = explanation(&world) else { continue };
+        let Demand { shape, constraints, requires, needs, user, .. } = why.demand;
+        let role = "eng/web".parse().ok();
+        let query =
+            RoomQuery { shape, role, constraints, requires, needs, user, ..Default::default() };
+        let room = world.master.core.count_room(&query).unwrap();
+        if room.blocked != why.blocked {
+            failures.push(format!(
+                "seed {seed}, blocked is {}: {}; {room:?}",
+                why.blocked, why.summary
+            ));
+        }
+    }
+    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
 }

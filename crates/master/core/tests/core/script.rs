@@ -343,7 +343,8 @@ fn subscribe(world: &mut World, name: &str, options: &mut Options) {
         (duration(least), duration(most))
     });
     if let Some(principal) = options.get("principal") {
-        let mut grant = Grant::new(principal, TokenKind::Framework);
+        let kind = options.get("token").unwrap_or(TokenKind::Framework);
+        let mut grant = Grant::new(principal, kind);
         grant.roles.clone_from(&call.info.roles);
         grant.task_users = options.list("users");
         world.input(Input::Authenticated(session, Arc::new(grant)));

@@ -142,6 +142,18 @@ pub fn show(world: &mut World, words: &[&str]) {
         ["why", framework] => (core.explain(now, framework).unwrap().demands.iter())
             .map(|why| format!("{}: {}", why.demand.key, why.summary))
             .collect(),
+        ["brief"] => (core.explain(now, "").unwrap().demands.iter())
+            .map(|why| format!("{}: {}", why.framework_name, why.brief))
+            .collect(),
+        ["obstacles", shape, ref role @ ..] => {
+            let role = role.first().map(|it| it.parse().unwrap());
+            let query = RoomQuery { shape: shape.parse().unwrap(), role, ..Default::default() };
+            let count = core.count_room(&query).unwrap();
+            let causes = count.causes.iter();
+            let causes = causes
+                .map(|it| format!("{} {:?}: {}; {}", it.agents, it.kind, it.detail, it.remedy()));
+            count.blocked.then(|| "blocked".into()).into_iter().chain(causes).collect()
+        }
         ["waiting"] => (core.explain(now, "").unwrap().demands.iter())
             .map(|why| {
                 let who = why.job.as_deref().unwrap_or(why.framework_name.as_str());

@@ -85,7 +85,7 @@ fn a_mistake_is_named_with_its_line_and_a_remedy() {
         ),
         ("count = -1", "line 4: count: -1 is negative or too large"),
         ("count = 0", "line 4: count: a batch job has 1 to 10000000"),
-        ("grace = 5", "line 4: grace: a duration needs a unit; write 5s or 5ms"),
+        ("grace = 5", "line 4: grace: a duration needs a unit; write 5s, 5min or 5ms"),
         (
             "max_down = 1",
             "line 4: max_down: it is for service jobs, and this is a batch job; take it out",

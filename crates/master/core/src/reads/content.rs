@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use allot_model::{AgentId, ContentId, FrameworkId, Principal, Refusal, RefusalKind, TaskId};
 
-use crate::reads::Cluster;
+use super::Cluster;
 
 const TASKS_PER_PAGE: usize = 2000;
 
