@@ -104,7 +104,7 @@ impl Site {
                 command.env_remove(name);
             }
         }
-        command.env("XDG_CONFIG_HOME", self.root().join("config"));
+        command.env_remove("COLUMNS").env("XDG_CONFIG_HOME", self.root().join("config"));
         command.env("TMPDIR", self.tmp()).current_dir(self.scratch());
         command
     }

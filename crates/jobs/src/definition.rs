@@ -13,7 +13,7 @@ use allot_sdk::{
     TaskTemplate, api, format_size,
 };
 use serde_json::{Map, Value};
-use toml_writer::{ToTomlKey, ToTomlValue};
+use toml_writer::{ToTomlKey, ToTomlValue, TomlStringBuilder};
 
 use crate::spec::{Hook, Spec, Step};
 
@@ -65,15 +65,30 @@ fn to_json(sections: Vec<Section>) -> Value {
     root
 }
 
+/// A text with characters that a terminal would not show as they are, on one line and in quotes.
+fn escaped(text: &str) -> Option<String> {
+    let is_hidden = |c: char| c.is_control() || (!c.is_ascii() && c.escape_debug().len() > 1);
+    let quoted = text
+        .contains(is_hidden)
+        .then(|| TomlStringBuilder::new(text).as_basic().to_toml_value())?;
+    let shown = |c: char| if is_hidden(c) { format!("\\U{:08X}", u32::from(c)) } else { c.into() };
+    Some(quoted.chars().map(shown).collect())
+}
+
 fn toml_value(value: &Value) -> String {
     match value {
-        Value::String(text) => text.to_toml_value(),
+        Value::String(text) => escaped(text).unwrap_or_else(|| text.to_toml_value()),
         Value::Array(items) => {
             format!("[{}]", Vec::from_iter(items.iter().map(toml_value)).join(", "))
         }
         Value::Object(table) => {
-            let pairs =
-                table.iter().map(|(key, it)| format!("{} = {}", key.to_toml_key(), toml_value(it)));
+            let pairs = table.iter().map(|(key, it)| {
+                format!(
+                    "{} = {}",
+                    escaped(key).unwrap_or_else(|| key.to_toml_key()),
+                    toml_value(it)
+                )
+            });
             format!("{{ {} }}", Vec::from_iter(pairs).join(", "))
         }
         other => other.to_string(),

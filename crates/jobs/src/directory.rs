@@ -64,7 +64,7 @@ pub enum Readiness {
 pub struct Entry {
     pub is_cron: bool,
     pub holds_name: bool,
-    pub after: Arc<[String]>,
+    pub after: Arc<[JobId]>,
     pub readiness: Readiness,
     pub figures: RunFigures,
 }
@@ -175,8 +175,8 @@ impl Directory {
         entries.certain(owner, text).or_else(|| entries.holder(text))
     }
 
-    pub fn readiness(&self, owner: &Owner, text: &str) -> Option<Readiness> {
-        self.get(&self.referred_to(owner, text)?).map(|it| it.readiness)
+    pub fn readiness(&self, id: &JobId) -> Option<Readiness> {
+        self.0.lock().jobs.get(id).map(|it| it.readiness)
     }
 
     /// The job that a person means by this whole name. It is never a guess between two jobs.

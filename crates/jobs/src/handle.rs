@@ -1,10 +1,12 @@
 //! The handle on the job scheduler. It routes each call to the owners of the jobs concerned.
 
+mod checks;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allot_sdk::api::change_job_request::Change as JobChange;
-use allot_sdk::{Error, Grant, Refusal, RefusalKind, SecretOwner, TaskTemplate, Time, api};
+use allot_sdk::{Error, Grant, Refusal, RefusalKind, TaskTemplate, Time, api};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Duration, Instant, timeout};
@@ -12,13 +14,11 @@ use tokio::time::{Duration, Instant, timeout};
 use crate::directory::JobId;
 use crate::driver::{Change, Read, Reply};
 use crate::figures::{self, JobFigures};
-use crate::images;
 use crate::obstacles::{self, Obstacles};
 use crate::owners::{Cluster, Owners};
 use crate::read_limits::ReadLimits;
 use crate::scheduler::{Effects, Owner, Scheduler, archived_view, check_owner};
 use crate::spec::templates_of;
-use crate::volumes::{OwnVolumes, has_volumes};
 
 const PAGE: usize = 500;
 /// How long a call may take. A scheduler takes no calls while it loads its jobs.
@@ -202,7 +202,10 @@ impl Jobs {
     ) -> Result<api::JobPlan, Error> {
         self.throttled_call(&caller, async {
             let owner = self.owner_for(&caller, &request)?;
-            self.check_secrets(&caller, &owner, tasks_in(&request)).await?;
+            let mut tasks = tasks_in(&request);
+            // A plan is made before the files are sent.
+            tasks.iter_mut().for_each(|it| it.files.clear());
+            self.check_inputs(&caller, &owner, tasks).await?;
             let (request, _) = self.check_volumes(&owner, request).await?;
             let grant = caller.clone();
             let read = move |it: &Scheduler, now| it.plan(now, grant.as_deref(), request);
@@ -221,35 +224,12 @@ impl Jobs {
     ) -> Result<api::JobPlan, Error> {
         self.call(async {
             let owner = self.owner_for(&caller, &request)?;
-            self.check_secrets(&caller, &owner, tasks_in(&request)).await?;
-            self.check_content(&caller, &owner, tasks_in(&request)).await?;
+            self.check_inputs(&caller, &owner, tasks_in(&request)).await?;
             let request = self.provide_volumes(&caller, &owner, request).await?;
             self.write(&owner, move |scheduler, now| scheduler.run(now, caller.as_deref(), request))
                 .await
         })
         .await
-    }
-
-    /// Sets the digest of each of the request's images. Returns a warning, or an empty text.
-    pub(crate) async fn pin_images(
-        &self,
-        caller: &Caller,
-        request: &mut api::RunJobRequest,
-    ) -> Result<String, Error> {
-        if images::images_of(request).next().is_none() {
-            return Ok(String::new());
-        }
-        let asked = self.throttled_call(caller, async {
-            let owner = self.owner_for(caller, request)?;
-            let grant = caller.clone();
-            let request = request.clone();
-            let read =
-                move |it: &Scheduler, now| it.image_questions(now, grant.as_deref(), request);
-            Ok((self.read(caller, &owner, read).await?, owner))
-        });
-        let (questions, owner) = asked.await?;
-        // The login and the right to a cached image are the owner's, also when an admin submits.
-        images::pin(&self.owners.cluster.operator(owner).await?, request, questions).await
     }
 
     pub(crate) async fn change(
@@ -267,8 +247,7 @@ impl Jobs {
             if matches!(change, JobChange::Restart(_) | JobChange::ResumeRun(_)) {
                 let name = name.clone();
                 let tasks = self.read(&caller, &owner, move |it, _| it.tasks_of(&name)).await?;
-                self.check_secrets(&caller, &owner, tasks.clone()).await?;
-                self.check_content(&caller, &owner, tasks).await?;
+                self.check_inputs(&caller, &owner, tasks).await?;
             }
             self.provide_volumes_for_change(&caller, &owner, &name, change).await?;
             self.write(&owner, move |scheduler, now| {
@@ -278,59 +257,6 @@ impl Jobs {
             .await
         })
         .await
-    }
-
-    async fn volumes_of(&self, owner: &Owner) -> Result<OwnVolumes, Error> {
-        OwnVolumes::list(self.owners.cluster.operator(owner.clone()).await?).await
-    }
-
-    /// Checks the volumes that the job names. Also returns the owner's volumes, if the job has any.
-    async fn check_volumes(
-        &self,
-        owner: &Owner,
-        mut request: api::RunJobRequest,
-    ) -> Result<(api::RunJobRequest, Option<OwnVolumes>), Error> {
-        let Some(spec) = request.spec.as_mut().filter(|it| has_volumes(it)) else {
-            return Ok((request, None));
-        };
-        let volumes = self.volumes_of(owner).await?;
-        volumes.check(spec)?;
-        Ok((request, Some(volumes)))
-    }
-
-    /// Like `check_volumes`, and creates the instance volumes unless the job would be refused.
-    async fn provide_volumes(
-        &self,
-        caller: &Caller,
-        owner: &Owner,
-        request: api::RunJobRequest,
-    ) -> Result<api::RunJobRequest, Error> {
-        let (request, volumes) = self.check_volumes(owner, request).await?;
-        if let Some(volumes) = volumes {
-            let grant = caller.clone();
-            let trial = request.clone();
-            let read = move |it: &Scheduler, now| it.volumes_for_run(now, grant.as_deref(), trial);
-            volumes.provide(self.read(caller, owner, read).await?).await?;
-        }
-        Ok(request)
-    }
-
-    async fn provide_volumes_for_change(
-        &self,
-        caller: &Caller,
-        owner: &Owner,
-        name: &str,
-        change: JobChange,
-    ) -> Result<(), Error> {
-        // Anyone can fill the queue of reads, which must not delay stopping a job.
-        if matches!(change, JobChange::Stop(_) | JobChange::Remove(_)) {
-            return Ok(());
-        }
-        let grant = caller.clone();
-        let name = name.to_string();
-        let read = move |it: &Scheduler, _| it.volumes_for_change(grant.as_deref(), &name, change);
-        let wanted = self.read(caller, owner, read).await?;
-        if wanted.is_empty() { Ok(()) } else { self.volumes_of(owner).await?.provide(wanted).await }
     }
 
     /// The owner of the job that the request is about. A caller who may not change that job is
@@ -355,44 +281,6 @@ impl Jobs {
             return Err(self.owners.directory.no_such_job(&JobId::new(&owner, name).to_string()));
         }
         Ok(owner)
-    }
-
-    /// A job's tasks get its owner's secrets, also when an admin submits it.
-    async fn check_secrets(
-        &self,
-        caller: &Caller,
-        owner: &Owner,
-        tasks: Vec<TaskTemplate>,
-    ) -> Result<(), Error> {
-        let owner = owner.clone().map_or(SecretOwner::Nobody, SecretOwner::Principal);
-        for task in tasks.iter().filter(|it| it.needs().secrets) {
-            self.owners
-                .cluster
-                .operator(principal(caller))
-                .await?
-                .check_secrets(&owner, task)
-                .await?;
-        }
-        Ok(())
-    }
-
-    /// The job's notes keep its content from then on.
-    async fn check_content(
-        &self,
-        caller: &Caller,
-        owner: &Owner,
-        tasks: Vec<TaskTemplate>,
-    ) -> Result<(), Error> {
-        let owner = owner.clone().map_or(SecretOwner::Nobody, SecretOwner::Principal);
-        for task in tasks.iter().filter(|it| it.needs().content) {
-            self.owners
-                .cluster
-                .operator(principal(caller))
-                .await?
-                .check_content(&owner, task)
-                .await?;
-        }
-        Ok(())
     }
 
     async fn call<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {

@@ -38,13 +38,13 @@ pub use figures::{JobFigures, RunFigures};
 pub use handle::Jobs;
 pub use owners::Cluster;
 pub use placements::PlacementLookup;
-pub use scheduler::{archive_entries, parts};
+pub use scheduler::{archive_entries, describe_end, parts};
 pub use service::Submitter;
 pub use spec::{STEPS, Trigger, check, default_hook_task, templates_of};
 
 /// The label that names a task's step. A notification's task has `on_failure` or `on_success` there.
 pub const STEP_LABEL: &str = "step";
-/// The tasks of an `allot run` with `--indices` have this label.
+/// The tasks of a run or a job with `indices` have this label.
 pub const PARTIAL_RUN_LABEL: &str = "partial_run";
 
 /// The text that names this job for any caller: `OWNER/NAME`, or `NAME` if it has no owner.

@@ -124,6 +124,7 @@ fn queue() {
         waited_millis: 1500,
         blocked: true,
         summary: "too large".into(),
+        brief: "large".into(),
         ..Default::default()
     };
     let run = api::FrameworkView {
@@ -136,7 +137,7 @@ fn queue() {
         json::QueueEntry::of_run(&run, &[&waits]),
         r#"{"name": "big", "owner": "alice", "kind": "run", "role": "eng", "state": "unschedulable",
         "running": 0, "waiting": 2, "resources": SOME, "waited_seconds": 1.5,
-        "reason": "too large"}"#,
+        "reason": "too large", "brief_reason": "large"}"#,
     );
 
     let job = api::JobView {
@@ -149,7 +150,8 @@ fn queue() {
     assert_json(
         json::QueueEntry::of_job(&job, &[]),
         r#"{"name": "web", "owner": null, "kind": "service", "role": "", "state": "running",
-        "running": 3, "waiting": 0, "resources": NONE, "waited_seconds": null, "reason": null}"#,
+        "running": 3, "waiting": 0, "resources": NONE, "waited_seconds": null, "reason": null,
+        "brief_reason": null}"#,
     );
 }
 
@@ -231,7 +233,8 @@ fn explanations() {
     let answer = api::CountRoomResponse { tasks: 3, causes: vec![cause("")], ..Default::default() };
     assert_json(
         json::Room::new(shape(), None, answer),
-        r#"{"shape": SOME, "role": null, "tasks": 3, "tasks_without_overhead": 0, "causes": [
+        r#"{"shape": SOME, "role": null, "tasks": 3, "tasks_without_overhead": 0,
+        "blocked": false, "causes": [
         {"kind": "too_small", "agents": 0, "resource": null, "shortfall": null, "detail": "",
         "remedy": ""}]}"#,
     );
@@ -358,7 +361,10 @@ fn secrets() {
 #[test]
 fn jobs() {
     let indices = vec![api::IndexRange { first: 0, last: 3 }];
+    let state = api::JobState::Blocked.into();
+    let step = api::JobRun { state, started_unix_micros: SECOND, ..Default::default() };
     let run = api::JobRun {
+        steps: vec![api::JobStepRun { name: "a".into(), after: Vec::new(), run: Some(step) }],
         state: api::JobState::Succeeded.into(),
         started_unix_micros: SECOND,
         succeeded: indices.clone(),
@@ -375,6 +381,7 @@ fn jobs() {
         changed_unix_micros: SECOND,
         instances: vec![api::JobInstance { state, ..Default::default() }],
         runs: vec![run],
+        revisions: vec![api::JobRevisionView { made_unix_micros: SECOND, ..Default::default() }],
         ..Default::default()
     };
     assert_json(
@@ -385,10 +392,16 @@ fn jobs() {
         "rolled_back": {"revision": 2, "reason": ""}, "schedule": null, "next_run_at": null,
         "skipped_runs": 0, "run_is_queued": false, "last_failure": null, "changed_at": TIME,
         "instances": [{"index": 0, "state": "backing_off", "task_id": null, "hostname": null,
-        "ports": [], "outdated": false, "moving": false, "failures": 0}],
+        "ports": [], "outdated": false, "moving": false, "failures": 0, "step": null}],
+        "waiting": 0, "waiting_because": null, "pending_notifications": 0, "notification_error": null,
+        "revisions": [{"number": 0, "made_at": TIME, "author": null, "summary": "", "is_kept": false}],
         "runs": [{"number": 0, "state": "succeeded", "started_at": TIME, "ended_at": null,
         "count": 0, "succeeded_count": 0, "failed_count": 0, "succeeded": [[0, 3]], "failed": [],
-        "running": [], "pending": [], "revisions": [{"revision": 1, "indices": [[0, 3]]}]}]}"#,
+        "running": [], "pending": [], "revisions": [{"revision": 1, "indices": [[0, 3]]}],
+        "left_out_count": 0, "steps": [{"name": "a", "after": [], "number": 0, "state": "blocked",
+        "started_at": TIME, "ended_at": null, "count": 0, "succeeded_count": 0, "failed_count": 0,
+        "succeeded": [], "failed": [], "running": [], "pending": [], "revisions": [],
+        "left_out_count": 0, "steps": []}]}]}"#,
     );
 
     let difference =
@@ -403,7 +416,7 @@ fn jobs() {
         json::job::Plan::new("web".into(), plan),
         r#"{"name": "web", "is_new": false, "revision": 0, "starts": 0, "replaces": 0, "stops": 0,
         "differences": [{"key": "count", "before": null, "after": "3"}], "needed": 3, "room": 2,
-        "fits": false, "obstacle": null}"#,
+        "fits": false, "blocked": false, "obstacle": null}"#,
     );
     assert_json(
         json::job::Endpoint::from(api::Endpoint { ports: vec![80], ..Default::default() }),

@@ -107,7 +107,7 @@ impl MasterRouter {
         if let Some(group) = &group {
             common = common.add_service(replication::service(group.clone()));
         }
-        let metrics = Arc::new(Metrics::new(archive, config.extensions.clone()));
+        let metrics = Arc::new(Metrics::new(archive, content.clone(), config.extensions.clone()));
         let masters = MastersService::new(group.clone(), String::new(), Records::Elsewhere, None);
         // No engine is behind this handle, so the metrics page has only what needs no core.
         let nobody = EngineHandle::new(Arc::default()).0;

@@ -36,7 +36,7 @@ fn copies_are_named_as_cp_names_them() {
     for (source, destination, cause) in [
         ("t:missing", "x", "missing"),
         ("t:../x", "x", "inside the sandbox"),
-        ("out", "x", "TASK:PATH"),
+        ("out", "x", "NAME:PATH"),
         ("t:out/run", "x/", "not a directory"),
         ("t:out", "renamed", "not a directory"),
     ] {

@@ -546,8 +546,9 @@ async fn jobs_of_several_owners_are_listed_in_pages_in_the_order_of_their_names(
         let page = client.list_jobs(request).await.unwrap().into_inner();
         (String::from_iter(page.jobs.into_iter().map(|it| it.name)), page.next_page_token)
     };
-    assert_eq!(page(2, "").await, ("ab".into(), "b".into()));
-    assert_eq!(page(2, "b").await, ("c".into(), "".into()));
+    let (first, token) = page(2, "").await;
+    assert_eq!(first, "ab");
+    assert_eq!(page(2, &token).await, ("c".into(), "".into()));
     assert_eq!(page(0, "").await, ("abc".into(), "".into()));
 }
 

@@ -113,7 +113,8 @@ fn the_docs_and_the_rules_name_what_exists_and_the_docs_leave_nothing_out() {
         let types = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
         assert_eq!(words(DOCS, "allot_"), types.collect());
         let samples = page.lines().filter_map(|line| line.split(['{', ' ']).next()).collect();
-        let unknown = &words(RULES, "allot_") - &samples;
+        // The page has no job, so their families have no samples.
+        let unknown = &(&words(RULES, "allot_") - &samples) - &words(DOCS, "allot_job_");
         assert!(unknown.is_empty(), "{unknown:?}");
     });
     assert_eq!(words(DOCS, "Allot"), words(RULES, "Allot"));

@@ -69,13 +69,60 @@ fn results_come_from_the_latest_run_and_from_the_runs_that_it_completes() {
     });
     assert!(job["waiting_because"].as_str().unwrap().contains("cpus"), "{job}");
     assert!(cluster.allot(["cp", "sweep:out", "d"]).failure().stderr.contains("--run 3"));
-    assert!(sweep(&cluster, "--detach", "x").failure().stderr.contains("is still running"));
+
+    // Following the remedy replaces it. The job has succeeded only once every index has.
+    sweep(&cluster, "--detach -n 5", "first").success();
+    ended();
+    for (indices, state) in [("0", "failed"), ("2", "failed"), ("4", "succeeded")] {
+        sweep(&cluster, &format!("--detach --indices {indices}"), "mended").success();
+        ended();
+        assert_eq!(cluster.json(["job", "status", "sweep"])["state"], state);
+    }
+    let (code, files, said) = collect("e");
+    assert_eq!((code, &*files), (Some(0), "0=mended 1=first 2=mended 3=first 4=mended"));
+    assert!(said.contains("index 1,3: ran before"), "{said}");
+
+    // A removed job's results are not mixed into those of a new one.
+    cluster.allot(["job", "remove", "sweep", "--wait"]).success();
+    sweep(&cluster, "--detach --indices 1", "new").success();
+    ended();
+    assert_eq!(collect("f").1, "1=new");
+}
+
+#[test]
+fn a_copy_fails_if_results_are_void_or_were_never_made() {
+    let cluster = Cluster::start();
+    let submit = |first: &str| {
+        let job = format!(
+            "name = 'p'\nkind = 'batch'\n[steps.a]\ncommand = '{first}'\n\
+             [steps.b]\ncommand = 'echo old > out'\n[on_failure]\ncommand = 'true'"
+        );
+        std::fs::write(cluster.scratch().join("p.toml"), job).unwrap();
+        cluster.allot(["job", "run", "p.toml", "--wait"])
+    };
+    submit("true").success();
+    submit("false").failure();
+    assert!(cluster.allot(["cp", "p:out", "all"]).failure().stderr.contains("b 0: not started"));
+    cluster.allot(["cp", "p:out", "one", "--step", "b"]).failure();
+    assert!(!cluster.scratch().join("all/b").exists() && !cluster.scratch().join("one").exists());
+    let replaced = cluster.allot(["run", "--detach", "--name", "p", "--", "true"]).failure();
+    assert!(replaced.stderr.contains("would lose its `steps`"), "{replaced}");
+
+    let script = "touch out; echo started; exec sleep 600";
+    let run =
+        cluster.spawn(["run", "--name", "r", "-n", "3", "--cpus", "4", "--", "sh", "-c", script]);
+    run.wait_for_output("started");
+    run.signal(nix::sys::signal::Signal::SIGINT);
+    run.wait();
+    let copy = cluster.allot(["cp", "r:out", "cut"]).failure();
+    assert!(copy.stderr.contains("index 1-2: not started"), "{copy}");
+    assert!(copy.stderr.contains("index 0: did not succeed"), "{copy}");
 }
 
 #[test]
 fn two_owners_each_have_their_own_job_of_one_name() {
     let mut cluster = Secured::start(1);
-    cluster.add_agent(&cluster.token("n1 --kind agent"), &[]);
+    cluster.add_agent(&cluster.token("n1 --kind agent"), &["--mix-principals"]);
     let [alice, bob, carol] =
         ["alice", "bob", "carol"].map(|it| cluster.token(&format!("{it} --kind framework")));
     for (token, word) in [(&alice, "hers"), (&bob, "his")] {

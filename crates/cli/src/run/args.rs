@@ -71,7 +71,7 @@ pub struct Args {
     pub(super) role: Option<RoleName>,
     /// How many tasks to run [default: 1]
     #[arg(short = 'n', long, value_parser = count)]
-    count: Option<u64>,
+    pub(super) count: Option<u64>,
     /// Run only these indices, such as 2,4-5
     #[arg(long, value_name = "LIST")]
     indices: Option<Indices>,
@@ -130,6 +130,7 @@ impl Args {
         let mut largest = task.clone();
         largest.command.env.insert("ALLOT_TASK_INDEX".into(), u128::MAX.to_string());
         largest.labels.insert(allot_jobs::PARTIAL_RUN_LABEL.into(), "true".into());
+        largest.labels.insert(super::SIZE_LABEL.into(), u64::MAX.to_string());
         largest.validate()?;
         options.warn_of_mistakes(&task, Path::new(""), options::Given::AsFlags);
         let program_is_missing =

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use allot_sdk::api;
+use allot_sdk::{Operator, api};
 
 use super::args::{Args, login_role};
 use super::spec::RunSpec;
@@ -20,10 +20,31 @@ fn new_name(argv: &[String]) -> String {
     format!("{}-{unique:.6}", if plain.is_empty() { "run" } else { &plain })
 }
 
+/// The caller's own job of this name, if it has one. It is refused if it has parts that no flag
+/// could give it again.
+async fn job_to_replace(operator: &Operator, name: &str) -> anyhow::Result<Option<api::JobView>> {
+    let own = operator.identity().await?.map(|it| format!("{}/", it.principal)).unwrap_or_default();
+    let qualified = format!("{own}{name}");
+    let Some(job) = operator.job_named(&qualified).await? else { return Ok(None) };
+    // An archived job has no definition left to lose.
+    let Ok(definition) = operator.job_definition(&qualified, None).await else { return Ok(None) };
+    let keys: serde_json::Value = serde_json::from_str(&definition.json)?;
+    let lost = ["steps", "after", "on_failure", "on_success"]
+        .into_iter()
+        .find(|it| keys.get(it).is_some());
+    if let Some(key) = lost {
+        anyhow::bail!(
+            "job {name} comes from a file, and would lose its `{key}`; run that file with --again, \
+             choose another --name, or remove the job first"
+        );
+    }
+    Ok(Some(job))
+}
+
 pub async fn submit(target: &Target, args: &Args, run: RunSpec) -> anyhow::Result<()> {
     let name = run.name().map_or_else(|| new_name(&run.task.command.argv), Into::into);
     let batch = api::BatchSpec { retries: run.retries, ..Default::default() };
-    let spec = api::JobSpec {
+    let mut spec = api::JobSpec {
         name: name.clone(),
         role: args.role.as_ref().map(ToString::to_string).unwrap_or_default(),
         count: run.count,
@@ -36,7 +57,13 @@ pub async fn submit(target: &Target, args: &Args, run: RunSpec) -> anyhow::Resul
     };
     allot_jobs::check(&spec)?;
     let operator = target.operator().await?;
-    // A name that was used before starts anew, as it does without --detach.
+    if let Some(old) = job_to_replace(&operator, &name).await?
+        && args.count.is_none()
+        && !spec.indices.is_empty()
+    {
+        spec.count = spec.count.max(old.count);
+    }
+    // A name that was used before runs again, as it does without --detach.
     let request = api::RunJobRequest {
         spec: Some(spec),
         default_role: login_role().to_string(),

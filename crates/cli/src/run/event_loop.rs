@@ -205,12 +205,13 @@ impl EventLoop<'_> {
         let total = progress.batch.finished();
         let is_incomplete = progress.shown.has_gaps() || self.console.stderr_failed();
         if failed > 0 && total > 1 {
-            self.console.warn(&format!("{failed} of {total} tasks did not succeed"));
             // After an attach, the earlier failures are only counted.
             let indices = &progress.batch.failed;
             if indices.count() == failed && failed < total && progress.stopped.is_none() {
-                self.console.note(&format!("to run only those again, add --indices {indices}"));
+                self.console
+                    .note(&format!("to repeat only the failed tasks, add --indices {indices}"));
             }
+            self.console.warn(&format!("{failed} of {total} tasks did not succeed"));
         }
         if is_incomplete {
             self.console.warn("the output is incomplete: some of it was lost");

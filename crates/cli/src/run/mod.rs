@@ -39,6 +39,7 @@ use self::event_loop::{End, EventLoop};
 pub use self::image::describe_pulls;
 use self::progress::Progress;
 use self::spec::RunSpec;
+pub use self::spec::SIZE_LABEL;
 use self::stdin::{Feed, Plan};
 use self::tasks::Tasks;
 use crate::embedded::{Embedded, EmbeddedOptions};

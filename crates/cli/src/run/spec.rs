@@ -6,6 +6,9 @@ use allot_sdk::Task;
 use allot_sdk::batch::Batch;
 use prost::Message;
 
+/// The tasks of a run with several indices have their number in this label, for `allot cp`.
+pub const SIZE_LABEL: &str = "run_size";
+
 pub struct RunSpec {
     /// What the tasks have in common. Its name is the run's, if that was given one.
     pub task: TaskSpec,
@@ -49,6 +52,8 @@ impl RunSpec {
             .indices
             .iter()
             .fold(task, |task, _| task.label(allot_jobs::PARTIAL_RUN_LABEL, "true"));
+        let task =
+            if self.size() > 1 { task.label(SIZE_LABEL, self.size().to_string()) } else { task };
         self.constraints.iter().cloned().fold(task, Task::constraint)
     }
 

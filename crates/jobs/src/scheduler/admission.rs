@@ -22,6 +22,32 @@ pub(super) const BYTES: usize = 8 << 20;
 pub const SPARE_NOTES: usize = limits::NOTES - 4 * JOBS - 6;
 
 impl Scheduler {
+    /// The job that `text` stands for in `job`'s `after`: the owner's own, or else the one that it
+    /// has stood for before, or else the one that holds the name.
+    fn meant_by(&self, job: Option<&Job>, text: &str) -> Option<JobId> {
+        let before = job.and_then(|it| it.state.after_owners.get(text));
+        match before.filter(|_| !self.jobs.contains_key(text)) {
+            Some(owner) => Some(JobId::new(owner, text)),
+            None => self.directory.referred_to(&self.owner, text),
+        }
+    }
+
+    /// Fixes what the plain names in `after` stand for. Returns a remark about those that newly
+    /// stand for another owner's job.
+    pub(super) fn bind_after(&self, job: &mut Job) -> String {
+        let mut others = Vec::new();
+        let mut owners = BTreeMap::new();
+        for text in job.spec().message.after.iter().filter(|it| !it.contains('/')) {
+            let Some(id) = self.meant_by(Some(job), text) else { continue };
+            if id.owner != self.owner && !job.state.after_owners.contains_key(text) {
+                others.push(format!("you have no job {text}, so it waits for {id}"));
+            }
+            owners.insert(text.clone(), id.owner);
+        }
+        job.state.after_owners = owners;
+        others.join("; ")
+    }
+
     /// With `is_new_run`, the job is to wait again even for the jobs that it has already waited for.
     pub(super) fn check_after(&self, spec: &Spec, is_new_run: bool) -> Result<(), Invalid> {
         let name = &spec.message.name;
@@ -31,7 +57,7 @@ impl Scheduler {
         let known = started.map_or(&[][..], |it| &it.spec().message.after);
         let mut frontier = Vec::new();
         for text in &spec.message.after {
-            let id = self.directory.referred_to(&self.owner, text);
+            let id = self.meant_by(self.jobs.get(name), text);
             match id.as_ref().and_then(|it| self.directory.get(it)) {
                 _ if known.contains(text) => {}
                 None => return refuse(self.directory.describe_absence(text, "run it first")),
@@ -46,21 +72,12 @@ impl Scheduler {
         // Search for a cycle. This maps each reachable job to the job from which it was reached.
         let mut reached: BTreeMap<_, _> =
             frontier.iter().map(|it| (it.clone(), own_id.clone())).collect();
-        let shown =
-            |id: &JobId| if id.owner == self.owner { id.name.clone() } else { id.to_string() };
         while let Some(from) = frontier.pop() {
             let Some(entry) = self.directory.get(&from) else { continue };
-            for text in &*entry.after {
-                // The directory does not have a new job yet.
-                let next = match self.directory.referred_to(&from.owner, text) {
-                    _ if text == name && from.owner == self.owner => own_id.clone(),
-                    None if text == name || *text == own_id.to_string() => own_id.clone(),
-                    None => continue,
-                    Some(next) => next,
-                };
+            for next in entry.after.iter().cloned() {
                 if next == own_id {
                     let back = std::iter::successors(Some(&from), |it| reached.get(*it));
-                    let mut cycle: Vec<_> = back.map(shown).collect();
+                    let mut cycle: Vec<_> = back.map(|it| self.shown(it)).collect();
                     cycle.reverse();
                     let path = cycle.join(" -> ");
                     return refuse(format!("{path} -> {name} is a cycle; take {:?} out", cycle[1]));

@@ -7,9 +7,9 @@ use allot_sdk::Time;
 use allot_sdk::api::cron_spec::Overlap;
 
 use super::Context;
-use super::job::Job;
+use super::job::{Job, Phase};
 use super::run::Run;
-use crate::spec::Cron;
+use crate::spec::{Cron, Trigger};
 
 /// A scheduled time that is further in the past than this counts as missed.
 const LATE: Duration = Duration::from_secs(60);
@@ -108,6 +108,17 @@ impl Job {
     }
 
     fn skip_run(&mut self, wall: Time) {
+        // A run that gets no resources would otherwise block the schedule for ever, and never fail.
+        let is_stuck =
+            self.waiting_tasks() != 0 && self.tasks.values().all(|it| it.phase == Phase::Waiting);
+        let open = self.state.runs.iter().find(|it| is_stuck && it.ended_at.is_none());
+        if let Some(run) = open.filter(|it| self.state.last_missed <= Some(it.started_at)) {
+            let message = format!(
+                "a run of job {} was skipped, because run {} is still waiting for resources",
+                self.name, run.number
+            );
+            self.notify(Trigger::Failure, message);
+        }
         self.state.skipped_runs += 1;
         self.state.last_missed = Some(wall);
     }

@@ -13,8 +13,8 @@ use super::arrays::Array;
 use super::notifications::Delivery;
 use super::run::{Run, UNKNOWN_REVISION};
 use super::store::Saved;
-use super::{Context, Effect};
-use crate::directory::{Entry, Readiness};
+use super::{Context, Effect, Owner};
+use crate::directory::{Entry, JobId, Readiness};
 use crate::figures::RunFigures;
 use crate::spec::{Kind, Spec};
 
@@ -109,6 +109,9 @@ pub struct State {
     pub last_failure: String,
     /// Another owner's job held the name when this one was added.
     pub shares_name: bool,
+    /// The owner of the job that each name in `after` stands for. It is fixed when the name is first
+    /// looked up, so that nobody else's job can take that one's place.
+    pub after_owners: BTreeMap<String, Owner>,
     /// The latest revisions, the oldest first.
     pub edits: Vec<JobEdit>,
     pub notifications: JobNotifications,
@@ -293,11 +296,19 @@ impl Job {
         }
     }
 
+    /// Each name in `after`, with the job that it stands for once that is known.
+    pub fn awaited(&self) -> impl Iterator<Item = (&str, Option<JobId>)> {
+        self.spec().message.after.iter().map(|text| {
+            let bound = self.state.after_owners.get(text).map(|owner| JobId::new(owner, text));
+            (text.as_str(), JobId::qualified(text).or(bound))
+        })
+    }
+
     pub fn entry(&self, now: Time) -> Entry {
         Entry {
             is_cron: matches!(self.spec().kind, Kind::Cron(_)),
             holds_name: !self.state.shares_name,
-            after: self.spec().message.after[..].into(),
+            after: self.awaited().flat_map(|it| it.1).collect(),
             readiness: self.readiness(now),
             figures: self.figures(),
         }

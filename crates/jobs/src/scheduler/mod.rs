@@ -43,7 +43,7 @@ pub use self::job::Placement;
 use self::job::{Job, TaskName};
 pub use self::questions::RoomQuestion;
 pub use self::requests::check_owner;
-pub use self::run_views::parts;
+pub use self::run_views::{describe_end, parts};
 use crate::directory::{Directory, JobId, Readiness};
 use crate::spec::Trigger;
 
@@ -108,7 +108,7 @@ pub struct Scheduler {
     /// The jobs to evaluate in the next tick.
     dirty: BTreeSet<String>,
     /// For each job that is missing or not ready, the jobs that wait for it.
-    waiters: BTreeMap<String, BTreeSet<String>>,
+    waiters: BTreeMap<JobId, BTreeSet<String>>,
     /// When to check next on awaited jobs of other owners.
     poll_other_owners_at: Option<Time>,
     /// A job has been added or has ended, so ended jobs may have to make room.
@@ -287,13 +287,24 @@ impl Scheduler {
     }
 
     fn evaluate(&mut self, now: Time, name: &str) -> Effects {
+        // Release 0.1 did not store what the names in `after` stand for.
+        let is_unbound =
+            |job: &Job| !job.state.has_started && job.awaited().any(|it| it.1.is_none());
+        if self.jobs.get(name).is_some_and(is_unbound)
+            && let Some(mut job) = self.jobs.remove(name)
+        {
+            self.bind_after(&mut job);
+            self.publish(now, &mut job);
+            self.jobs.insert(name.into(), job);
+        }
         let waiting = self.jobs.get(name).filter(|it| !it.state.has_started);
-        let awaited = waiting.and_then(|it| self.awaited_by(it, now)).map(|it| it.0.to_string());
+        let awaited = waiting.and_then(|it| self.awaited_by(it, now));
         let may_start = awaited.is_none();
-        if let Some(other) = awaited {
+        if let Some((other, _)) = awaited {
             self.poll_other_owners_at.get_or_insert(now + POLL_OTHER_OWNERS_EVERY);
             self.waiters.entry(other).or_default().insert(name.into());
         }
+
         let Some(job) = self.jobs.get_mut(name) else { return Effects::new() };
         let mut context = Context {
             now,
@@ -324,7 +335,7 @@ impl Scheduler {
             self.directory.remove(&id);
             self.poll_other_owners_at.get_or_insert(now);
         } else if readiness == Readiness::Ready {
-            self.dirty.extend(self.waiters.remove(name).unwrap_or_default());
+            self.dirty.extend(self.waiters.remove(&id).unwrap_or_default());
         }
         effects
     }
@@ -333,8 +344,12 @@ impl Scheduler {
     fn poll_other_owners(&mut self, now: Time) {
         self.waiters.retain(|other, waiters| {
             waiters.retain(|it| self.jobs.get(it).is_some_and(|it| !it.state.has_started));
-            if !waiters.is_empty() && !self.jobs.contains_key(other) {
-                if self.directory.readiness(&self.owner, other) == Some(Readiness::Ready) {
+            let is_own = other.owner == self.owner && self.jobs.contains_key(&other.name);
+            if !waiters.is_empty() && !is_own {
+                let is_unbound = |it: &Job| it.awaited().any(|it| it.1.is_none());
+                let can_be_bound = self.directory.holder(&other.name).is_some()
+                    && waiters.iter().filter_map(|it| self.jobs.get(it)).any(is_unbound);
+                if can_be_bound || self.directory.readiness(other) == Some(Readiness::Ready) {
                     self.dirty.append(waiters);
                 } else {
                     self.poll_other_owners_at = Some(now + POLL_OTHER_OWNERS_EVERY);
@@ -349,15 +364,21 @@ impl Scheduler {
     }
 
     /// A job in `after` that is not ready, and whether it has given up. One that has is preferred.
-    fn awaited_by<'a>(&self, job: &'a Job, now: Time) -> Option<(&'a str, bool)> {
-        let awaited = job.spec().message.after.iter().filter_map(|name| {
-            let own = self.jobs.get(name).map(|it| it.readiness(now));
-            match own.or_else(|| self.directory.readiness(&self.owner, name)) {
+    fn awaited_by(&self, job: &Job, now: Time) -> Option<(JobId, bool)> {
+        let awaited = job.awaited().filter_map(|(text, id)| {
+            let id = id.unwrap_or_else(|| self.id_of(text));
+            let own = self.jobs.get(&id.name).filter(|_| id.owner == self.owner);
+            match own.map(|it| it.readiness(now)).or_else(|| self.directory.readiness(&id)) {
                 Some(Readiness::Ready) => None,
-                Some(Readiness::Pending) => Some((name.as_str(), false)),
-                Some(Readiness::GivenUp) | None => Some((name.as_str(), true)),
+                Some(Readiness::Pending) => Some((id, false)),
+                Some(Readiness::GivenUp) | None => Some((id, true)),
             }
         });
         awaited.max_by_key(|&(_, has_given_up)| has_given_up)
+    }
+
+    /// A job's name as this scheduler's owner would write it.
+    fn shown(&self, id: &JobId) -> String {
+        if id.owner == self.owner { id.name.clone() } else { id.to_string() }
     }
 }

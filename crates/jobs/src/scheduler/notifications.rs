@@ -15,7 +15,7 @@ use super::{Context, Effect};
 use crate::directory::JobId;
 use crate::spec::Trigger;
 
-/// With more than this many waiting, the oldest that has no task is given up.
+/// With more than this many waiting, the oldest that has no task is given up. Successes go first.
 const PENDING: usize = 16;
 const MESSAGE_BYTES: usize = 1000;
 
@@ -70,8 +70,18 @@ impl Job {
             return;
         }
         let all = &mut self.state.notifications;
+        // A success that cannot be delivered must not hold back the news of a failure.
+        if trigger == Trigger::Failure
+            && all.pending.first().is_some_and(|it| it.is_success && it.failures != 0)
+        {
+            let before = all.pending.len();
+            all.pending.retain(|it| !it.is_success);
+            all.given_up += (before - all.pending.len()) as u64;
+            self.delivery.retry_at = Time::default();
+        }
         if all.pending.len() == PENDING {
-            all.pending.remove(1);
+            let success = all.pending.iter().skip(1).position(|it| it.is_success);
+            all.pending.remove(1 + success.unwrap_or(0));
             all.given_up += 1;
             all.last_was_given_up = true;
             all.error = format!("more than {PENDING} notifications were waiting");
@@ -98,6 +108,7 @@ impl Job {
         let is_its_task = |it: &&mut JobNotification| {
             TaskName::parse(id).is_some_and(|name| name.tag.starts_with(&tag_prefix(it)))
         };
+        let has_failure = all.pending.iter().any(|it| !it.is_success);
         let Some(oldest) = all.pending.first_mut().filter(is_its_task) else { return };
         match EndCause::of(status) {
             None | Some(EndCause::Revoked) => return,
@@ -109,7 +120,9 @@ impl Job {
             Some(_) => {
                 oldest.failures += 1;
                 all.error = super::job::describe_failure(status);
-                if spec.hook(trigger_of(oldest)).is_some_and(|it| oldest.failures <= it.retries) {
+                let has_retry =
+                    spec.hook(trigger_of(oldest)).is_some_and(|it| oldest.failures <= it.retries);
+                if has_retry && !(oldest.is_success && has_failure) {
                     self.delivery.retry_at = now + spec.backoff(oldest.failures);
                     return;
                 }

@@ -153,11 +153,7 @@ impl Scheduler {
                 plan.differences = spec.differences(old.spec());
                 let mut job = old.clone();
                 if request.again && matches!(spec.kind, Kind::Batch) {
-                    if old.state.runs.last().is_some_and(|it| it.ended_at.is_none()) {
-                        let remedy = format!("wait for it, or run `allot job stop {}`", old.name);
-                        return conflict(old, &format!("is still running; {remedy}"));
-                    }
-                    job.queue_run();
+                    job.prepare_repetition(&spec)?;
                 }
                 if !plan.differences.is_empty() {
                     job.revise(spec, false);
@@ -175,8 +171,17 @@ impl Scheduler {
         if let (true, Kind::Cron(cron)) = (request.again, job.spec().kind.clone()) {
             job.run_now(self.clock.at(now), cron.overlap)?;
         }
+        let bound = self.bind_after(&mut job);
+        plan.warning = [plan.warning, bound]
+            .into_iter()
+            .filter(|it| !it.is_empty())
+            .collect::<Vec<_>>()
+            .join("; ");
         self.check_size(&job)?;
         job.count_changes(old, &mut plan);
+        if request.again && matches!(job.spec().kind, Kind::Cron(_)) {
+            plan.starts = job.sizes().sum();
+        }
         Ok((plan, job))
     }
 
@@ -250,6 +255,7 @@ impl Scheduler {
                 spec.check_count(count)?;
                 job.revise(spec, false);
                 job.set_count(count);
+                self.bind_after(&mut job);
                 job.state.edits.last_mut().into_iter().for_each(|it| it.restores = Some(previous));
             }
             Change::Stop(_) => {
@@ -284,6 +290,33 @@ impl Scheduler {
 }
 
 impl Job {
+    /// Makes a batch job's work unfinished again, before `spec` is applied to it.
+    fn prepare_repetition(&mut self, spec: &Spec) -> Result<(), Refusal> {
+        let Some(at) = self.latest_batch_run() else { return Ok(()) };
+        let run = &self.state.runs[at];
+        if run.ended_at.is_none() {
+            let is_untouched = run.steps.iter().all(|step| {
+                step.batch.finished() == 0 && self.started_tasks(run, step).next().is_none()
+            });
+            let remedy = format!("wait for it, or run `allot job stop {}`", self.name);
+            return if is_untouched {
+                Ok(())
+            } else {
+                conflict(self, &format!("has not ended; {remedy}"))
+            };
+        }
+        match &spec.indices {
+            // In the same run, so that the job has not succeeded while other indices have failed.
+            Some(chosen) if !run.is_pipeline() => {
+                let run = &mut self.state.runs[at];
+                run.steps[0].forget_results(chosen);
+                run.reopen();
+            }
+            _ => self.queue_run(),
+        }
+        Ok(())
+    }
+
     fn run_now(&mut self, wall: Time, overlap: Overlap) -> Result<(), Refusal> {
         self.resume();
         let skipped = self.state.skipped_runs;

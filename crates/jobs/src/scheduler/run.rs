@@ -156,6 +156,15 @@ impl StepRun {
         self.last_tags.clear();
     }
 
+    /// Makes these indices unfinished again, whatever their results.
+    pub fn forget_results(&mut self, indices: &Indices) {
+        self.reset_failures(Some(indices));
+        self.batch.ended = self.batch.ended.without(indices);
+        self.batch.left_out = self.batch.left_out.without(indices);
+        self.batch.is_aborted = false;
+        self.revisions.values_mut().for_each(|it| it.ended = it.ended.without(indices));
+    }
+
     pub fn start_over(&mut self, revision: u64) {
         *self = Self { since_revision: revision, ..Self::new(&self.name, self.batch.count) };
     }

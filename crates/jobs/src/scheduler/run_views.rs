@@ -33,12 +33,14 @@ pub(super) fn parts_mut(run: &mut api::JobRun) -> Vec<&mut api::JobRun> {
 pub(super) fn progress(run: &api::JobRun, remark: &str) -> String {
     if run.steps.is_empty() {
         let failed = (run.failed_count != 0).then(|| format!(", {} failed", run.failed_count));
-        let failed = failed.unwrap_or_default();
+        let left_out =
+            (run.left_out_count != 0).then(|| format!(", {} left out", run.left_out_count));
+        let failed = failed.unwrap_or_default() + &left_out.unwrap_or_default();
         return format!("{} of {} succeeded{remark}{failed}", run.succeeded_count, run.count);
     }
     let steps = parts(run);
     let done = steps.iter().filter(|it| it.1.state() == JobState::Succeeded).count();
-    let mut text = format!("{done} of {} steps succeeded", steps.len());
+    let mut text = format!("{done} of {} steps succeeded{remark}", steps.len());
     let notable =
         steps.iter().filter(|it| matches!(it.1.state(), JobState::Running | JobState::Failed));
     for (name, step) in notable.take(STEPS_NAMED) {
@@ -48,7 +50,7 @@ pub(super) fn progress(run: &api::JobRun, remark: &str) -> String {
 }
 
 /// One sentence about a run that has ended.
-pub(super) fn describe_end(job: &str, run: &api::JobRun) -> String {
+pub fn describe_end(job: &str, run: &api::JobRun) -> String {
     let verb = match run.state() {
         JobState::Succeeded => "has succeeded",
         JobState::Failed => "has failed",

@@ -119,6 +119,9 @@ impl Job {
     /// Cancels the update in progress, and returns to the revision that it started from.
     pub fn roll_back(&mut self, why: String) {
         if let Some(update) = self.state.update.take() {
+            let revision = self.state.revision;
+            let edits = self.state.edits.iter_mut().filter(|it| it.revision == revision);
+            edits.for_each(|it| it.is_abandoned = true);
             self.state.rolled_back = Some((self.state.revision, why));
             self.state.revision = update.from;
             self.state.count = update.from_count;

@@ -86,6 +86,9 @@ pub fn encode_state(state: State, epoch: u64) -> Vec<u8> {
         last_due_unix_micros: state.last_due.map(Time::as_micros),
         epoch,
         shares_name: state.shares_name,
+        after_owners: (state.after_owners.into_iter())
+            .map(|(name, owner)| (name, owner.map(|it| it.to_string()).unwrap_or_default()))
+            .collect(),
         edits: state.edits,
         notifications: Some(state.notifications).filter(|it| it.made != 0),
         failed_runs: state.failed_runs,
@@ -158,6 +161,9 @@ fn read(stored: JobSnapshot) -> Result<State, Invalid> {
         work_changed_in: stored.work_changed_in,
         last_due: stored.last_due_unix_micros.map(Time::from_micros),
         shares_name: stored.shares_name,
+        after_owners: (stored.after_owners.into_iter())
+            .map(|(name, owner)| (name, owner.parse().ok()))
+            .collect(),
         edits: stored.edits,
         notifications: stored.notifications.unwrap_or_default(),
         failed_runs: stored.failed_runs,

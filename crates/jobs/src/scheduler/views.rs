@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use allot_model::display::counted;
 use allot_proto::store::JobEdit;
 use allot_sdk::api::job_instance::State as InstanceState;
 use allot_sdk::api::{self, JobKind, JobState};
@@ -46,7 +47,7 @@ impl Scheduler {
         let number = revision.unwrap_or(job.state.revision);
         let Some(spec) = job.revisions.get(&number).map(|it| &it.spec) else {
             let kept = Vec::from_iter(job.revisions.keys().map(u64::to_string)).join(" and ");
-            let message = format!("job {name} keeps only the description of revision {kept}");
+            let message = format!("job {name} does not keep revision {number}; it has {kept}");
             return Err(Refusal::new(RefusalKind::NotFound, message));
         };
         let count = if number == job.state.revision { job.state.count } else { spec.message.count };
@@ -127,12 +128,19 @@ impl Scheduler {
             ..api::JobView::default()
         };
         let so_far = latest.as_ref().map(|run| {
-            let step = job.latest_run().map(|it| &it.steps[0]);
-            let earlier =
-                match step.map_or(0, |it| it.succeeded_at_other_than(job.target().works[0])) {
-                    0 => String::new(),
-                    count => format!(" ({count} with the work of an earlier revision)"),
-                };
+            let steps = job.latest_run().into_iter().flat_map(|it| &it.steps);
+            let earlier = steps.filter(|it| !it.is_stale).filter_map(|step| {
+                Some(step.succeeded_at_other_than(job.target().works[spec.position(&step.name)?]))
+            });
+            let earlier = match earlier.sum::<u64>() {
+                0 => String::new(),
+                count if run.steps.is_empty() => {
+                    format!(" ({count} with the work of an earlier revision)")
+                }
+                count => {
+                    format!(" ({} with the work of an earlier revision)", counted(count, "task"))
+                }
+            };
             let mut text = progress(run, &earlier);
             if view.running != 0 || run.state() == JobState::Running {
                 text += &format!(", {} running", view.running);
@@ -162,7 +170,8 @@ impl Scheduler {
                 (JobKind::Cron, state, summary.unwrap_or("no run yet".into()))
             }
         };
-        let (job_state, summary) = match self.awaited_by(job, now).filter(|_| !state.has_started) {
+        let awaited = self.awaited_by(job, now).filter(|_| !state.has_started);
+        let (job_state, summary) = match awaited.map(|(id, it)| (self.shown(&id), it)) {
             _ if state.is_removed => (JobState::Removing, summary),
             _ if state.is_stopped && job.has_tasks() => (JobState::Stopping, summary),
             _ if state.is_stopped && usual != JobState::Succeeded => (JobState::Stopped, summary),
@@ -187,7 +196,7 @@ impl Job {
         &self.spec().steps[at.unwrap_or(0)]
     }
 
-    fn waiting_tasks(&self) -> u64 {
+    pub(super) fn waiting_tasks(&self) -> u64 {
         let waiting =
             self.tasks.values().filter(|it| it.phase == Phase::Waiting && !it.is_stopping);
         waiting.count() as u64 + self.arrays.values().map(|it| it.indices.count()).sum::<u64>()
@@ -195,14 +204,15 @@ impl Job {
 
     fn revision_views(&self) -> Vec<api::JobRevisionView> {
         let view = |edit: JobEdit| {
-            let JobEdit { revision, made_unix_micros, author, changed, restores } = edit;
+            let JobEdit { revision, made_unix_micros, author, changed, restores, is_abandoned } =
+                edit;
             let mut summary = match restores {
                 Some(old) => format!("rolled back to revision {old}"),
                 None if revision == 1 => "added".into(),
                 None if changed.is_empty() => "restarted".into(),
                 None => format!("changed {changed}"),
             };
-            if self.state.rolled_back.as_ref().is_some_and(|it| it.0 == revision) {
+            if is_abandoned {
                 summary += "; abandoned";
             }
             let is_kept = self.revisions.contains_key(&revision);

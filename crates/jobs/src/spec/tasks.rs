@@ -5,7 +5,7 @@ use allot_sdk::{Constraint, Invalid, Task, TaskTemplate, WAIT_FOR_AGENT_LABEL, a
 
 use super::step::{check_task, step_error};
 use super::{Hook, Spec, Step};
-use crate::{JOB_LABEL, STEP_LABEL};
+use crate::{JOB_LABEL, PARTIAL_RUN_LABEL, STEP_LABEL};
 
 /// More than the scheduler adds to a task's text: its name, labels and variables, and for a
 /// notification the report.
@@ -70,6 +70,9 @@ impl Spec {
         let mut task = self.task(&step.name, step.task.clone(), &step.constraints);
         if !step.name.is_empty() {
             task = task.env("ALLOT_JOB_STEP", &step.name);
+        }
+        if self.indices.is_some() {
+            task = task.label(PARTIAL_RUN_LABEL, "true");
         }
         // An instance of a service has no progress to lose.
         let task = task.checkpoints(step.task.checkpoints || self.service().is_some());

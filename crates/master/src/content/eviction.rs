@@ -112,8 +112,8 @@ impl ContentKeeper {
         let remedy = match kept {
             0 => "send less".into(),
             _ => format!(
-                "your runs and jobs need {}, counting what you sent in the last {}, so remove a \
-                 job, end a run or send less",
+                "{} is needed by your runs and jobs, or was sent or used in the last {}, so remove \
+                 a job or end a run and wait that long, or send less",
                 format_size_rounded(kept),
                 brief(self.store.lease)
             ),

@@ -28,13 +28,15 @@ use self::counters::Counters;
 pub use self::extensions::MetricFamily;
 pub(crate) use self::scrape::{CORE_TIMEOUT, route};
 use crate::archive::Archive;
+use crate::content::ContentStore;
 use crate::extension::Extension;
 
 /// A scrape holds the lock only to copy the counters, whose size is bounded.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Metrics {
     counters: Mutex<Counters>,
     archive: Option<Arc<Archive>>,
+    content: Option<Arc<ContentStore>>,
     extensions: Vec<Arc<dyn Extension>>,
 }
 
@@ -51,8 +53,12 @@ pub struct Counts {
 }
 
 impl Metrics {
-    pub(crate) fn new(archive: Option<Arc<Archive>>, extensions: Vec<Arc<dyn Extension>>) -> Self {
-        Self { counters: Mutex::default(), archive, extensions }
+    pub(crate) fn new(
+        archive: Option<Arc<Archive>>,
+        content: Arc<ContentStore>,
+        extensions: Vec<Arc<dyn Extension>>,
+    ) -> Self {
+        Self { counters: Mutex::default(), archive, content: Some(content), extensions }
     }
 
     pub(crate) fn counts(&self) -> Counts {

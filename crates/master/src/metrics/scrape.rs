@@ -170,6 +170,7 @@ pub(super) fn render(
         incoming,
         core,
         archive: metrics.archive.clone(),
+        content_bytes: metrics.content.iter().flat_map(|it| it.list()).map(|it| it.0.id.size).sum(),
         of_extensions: metrics.extensions.iter().flat_map(|it| it.metrics()).collect(),
     }));
     let mut text = String::new();
@@ -182,6 +183,7 @@ struct Scrape {
     incoming: Queues,
     core: Core,
     archive: Option<Arc<Archive>>,
+    content_bytes: u64,
     of_extensions: Vec<MetricFamily>,
 }
 
@@ -203,6 +205,8 @@ impl Collector for Scrape {
         page.gauge("allot_archive_pending_bytes", "Entries that the archive lacks.", pending)?;
         let skipped = [([], progress.skipped as f64)];
         page.counters("allot_archive_skipped", "Entries that no master had any more.", skipped)?;
+        let content = self.content_bytes as f64;
+        page.gauge("allot_content_bytes", "The files that are stored for tasks.", content)?;
         extensions::write(&self.of_extensions, page)?;
         let mut queues = Vec::from(self.incoming);
         if let Core::Answered(snapshot) = &self.core {

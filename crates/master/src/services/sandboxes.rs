@@ -193,7 +193,9 @@ fn check_owner(grant: &Grant, task: &v1::TaskView) -> Result<(), Status> {
         let why = format!("task {} does not belong to {}", task.id, grant.principal);
         Err(refuse(RefusalKind::Denied, why))
     } else if task.started_unix_micros.is_none() && !has_written {
-        Err(refuse(RefusalKind::NotFound, format!("task {} never started", task.id)))
+        let cause = task.status.as_ref().filter(|it| !it.message.is_empty());
+        let cause = cause.map(|it| format!(": {}", it.message)).unwrap_or_default();
+        Err(refuse(RefusalKind::NotFound, format!("task {} never started{cause}", task.id)))
     } else {
         Ok(())
     }

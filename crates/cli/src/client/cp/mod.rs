@@ -21,10 +21,11 @@ Examples:
   allot cp sweep:result.json results      from every index: results/0/result.json, results/1/...
   allot cp train-1:model.pt .
   allot cp train-1:results ./run-7        a directory, and all that is in it
-  allot cp train-1: ./sandbox             the whole sandbox, except .tmp (the task's TMPDIR)
+  allot cp train-1: ./sandbox             all that the sandbox keeps, except .tmp (the task's TMPDIR)
 
 From a run or a job, the latest attempt at each index of the latest run is copied. A run with
---indices adds to the run before it. If there is only one index, it is copied like a single task.
+--indices adds to the run before it. The exit code is 1 unless every index has succeeded and was
+copied. If there is only one index, it is copied like a single task.
 
 Links and special files are skipped and named, and the exit code is then 1.";
 
@@ -74,32 +75,28 @@ async fn find_and_copy(operator: &Operator, args: Args) -> anyhow::Result<()> {
     let step = step.as_deref();
     let mut chosen = found.attempts.iter().filter(|(key, _)| step.is_none_or(|it| it == key.0));
     let Some(((_, index), first)) = chosen.next() else {
-        // A prefix must not lead from a job that has started nothing to another's task.
+        let steps = Vec::from_iter(found.expected.keys().filter(|it| !it.is_empty()).cloned());
+        if let Some(step) =
+            step.filter(|it| !found.attempts.is_empty() && !found.expected.contains_key(*it))
+        {
+            let known = if steps.is_empty() { "none".into() } else { steps.join(", ") };
+            bail!("{name} has no step {step:?}; it has {known}");
+        }
+        // A prefix must not lead from a job that has no results to another's task.
         let is_job = !is_task && operator.job_named(&name).await.is_ok_and(|it| it.is_some());
         let among = if step.is_some() || run.is_some() { " in that step or run" } else { "" };
-        ensure!(!is_job && among.is_empty(), "no task of {name} has started{among}");
+        ensure!(!is_job && among.is_empty(), "{name} has no results{among}, since no task has run");
         return copy_from_task(operator, &task?.id.parse()?, &path, &destination).await;
     };
-    if let Some((job, copied)) =
-        found.job.as_ref().zip(found.run.as_ref()).filter(|_| run.is_none())
-    {
-        let is_latest =
-            job.runs.first().is_none_or(|it| it.started_unix_micros == copied.started_unix_micros);
-        let is_due = job.run_is_queued && job.kind() == allot_sdk::api::JobKind::Batch;
-        ensure!(
-            is_latest && !is_due,
-            "the latest run of {name} has started no task; for the run before it, add --run {}",
-            copied.number
-        );
-    }
 
-    let parts = found.run.iter().flat_map(allot_jobs::parts);
-    let count: u64 =
-        parts.filter(|it| step.is_none_or(|step| step == it.0)).map(|it| it.1.count).sum();
-    if *index == 0 && chosen.next().is_none() && count <= 1 && !found.is_partial {
-        return copy_from_task(operator, &first.id.parse()?, &path, &destination).await;
+    let expected = found.expected.iter().filter(|it| step.is_none_or(|step| step == it.0));
+    let count: u64 = expected.map(|it| it.1.count()).sum();
+    if *index != 0 || chosen.next().is_some() || count > 1 || found.is_partial {
+        return collect::collect(operator, &found, step, &path, &destination).await;
     }
-    collect::collect(operator, &found, step, &path, &destination).await
+    copy_from_task(operator, &first.id.parse()?, &path, &destination).await?;
+    collect::doubt(first).inspect(|doubt| tracing::warn!("{}: {doubt}", first.id));
+    Ok(())
 }
 
 async fn copy_from_task(

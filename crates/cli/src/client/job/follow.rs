@@ -36,13 +36,19 @@ fn was_passed_over(job: &api::JobView, revision: u64) -> bool {
     job.work_changed_in_revision > revision && ran.all(|it| it.revision != revision)
 }
 
+/// The job's headline, unless that is about another run than the one that was waited for.
+fn result_line(job: &api::JobView, goal: Goal) -> String {
+    let earlier = job.runs.iter().skip(1).find(|it| goal == Goal::Run(it.number));
+    earlier.map_or_else(|| headline(job), |run| allot_jobs::describe_end(&job.name, run))
+}
+
 /// `None` while the outcome is still open.
 fn outcome(job: &api::JobView, goal: Goal) -> Option<anyhow::Result<()>> {
     let name = &job.name;
     let is_service = job.kind() == api::JobKind::Service;
     let keeps_failing =
         job.instances.iter().any(|it| it.failures >= FAILURES && it.task_id.is_empty());
-    let failed = || Err(anyhow!("{}; {}", headline(job), job.last_failure));
+    let failed = || Err(anyhow!("{}; {}", result_line(job, goal), job.last_failure));
     Some(match (goal, job.state()) {
         (_, JobState::Stopping | JobState::Removing) => return None,
         (Goal::Stopped, JobState::Stopped | JobState::Succeeded) => Ok(()),
@@ -109,7 +115,7 @@ pub async fn until_settled(
         };
         heard_at = Instant::now();
         if let Some(outcome) = outcome(&job, goal) {
-            return outcome.and_then(|()| output::line(escaped(&headline(&job))));
+            return outcome.and_then(|()| output::line(escaped(&result_line(&job, goal))));
         }
         let now = (job.state(), headline(&job));
         if told.as_ref().is_none_or(|told: &(JobState, String)| {

@@ -82,7 +82,15 @@ pub async fn latest_task(operator: &Operator, text: &str, among: &Among) -> anyh
         }
     }
     let Some(task) = tasks.into_iter().max_by_key(|it| it.launched_unix_micros) else {
-        let name = job?.name;
+        let api::JobView { name, runs, .. } = job?;
+        let steps =
+            Vec::from_iter(runs.iter().take(1).flat_map(|it| &it.steps).map(|it| &*it.name));
+        if let Some(step) = among.step.as_deref().filter(|it| Trigger::of_key(it).is_none())
+            && !steps.is_empty()
+            && !steps.contains(&step)
+        {
+            bail!("{name} has no step {step:?}; it has {}", steps.join(", "));
+        }
         bail!(
             "no task of {name}{} has started, or the archive no longer has one",
             among.describe()

@@ -302,6 +302,11 @@ async fn run(
         Err(other) => other,
     })?;
     plan::show(&file.spec, &plan, Format::default())?;
+    // Otherwise its owner would find out only when the time or the step has come.
+    if matches!(file.spec.kind, Some(api::job_spec::Kind::Cron(_))) || !file.spec.steps.is_empty() {
+        plan::warn_if_blocked(operator, &api::RunJobRequest { again: false, ..request.clone() })
+            .await;
+    }
     let name = match &submission.owner {
         Some(owner) => format!("{owner}/{}", file.spec.name),
         None => file.spec.name.clone(),

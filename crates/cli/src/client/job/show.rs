@@ -1,6 +1,6 @@
 //! Jobs and endpoints, as tables and as JSON.
 
-use allot_json::job::{Endpoint, Instance, Job, Ranges, RevisionIndices, Run, Step, state_word};
+use allot_json::job::{Endpoint, Instance, Job, Ranges, RevisionIndices, Run, Step};
 use allot_json::non_empty;
 use allot_model::display::{brief, counted, range};
 use allot_sdk::{Operator, api};
@@ -19,7 +19,7 @@ const JOB_COLUMNS: &[Column<Job>] = &[
     ("NAME", Always, |it| it.name.clone()),
     ("OWNER", High, |it| it.owner.clone().unwrap_or_default()),
     ("KIND", High, |it| it.kind.clone()),
-    ("STATE", Always, |it| it.state.clone()),
+    ("STATE", Always, shown_state),
     ("ROLE", Low, |it| it.role.clone()),
     ("REVISION", Low, |it| it.revision.to_string()),
     ("GPUS", IfAny, |it| it.resources.text("gpus")),
@@ -61,11 +61,18 @@ fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|it| it.to_string()).collect::<Vec<_>>().join(",")
 }
 
+/// In JSON, a run is `running` even while all its tasks wait for their turn.
+fn shown_state(job: &Job) -> String {
+    let waits = job.state == "running" && job.running == 0 && job.waiting != 0;
+    if waits && job.waiting_because.is_some() { "waiting".into() } else { job.state.clone() }
+}
+
 /// Such as `web is running: 3 of 3 up`.
 pub fn headline(view: &api::JobView) -> String {
     use api::JobState::{Failed, Succeeded};
     let verb = if matches!(view.state(), Succeeded | Failed) { "has" } else { "is" };
-    format!("{} {verb} {}: {}", view.name, state_word(view.state()).replace('_', " "), view.summary)
+    let state = shown_state(&view.clone().into()).replace('_', " ");
+    format!("{} {verb} {state}: {}", view.name, view.summary)
 }
 
 pub async fn list(operator: &Operator, listing: Listing) -> anyhow::Result<()> {
@@ -105,7 +112,6 @@ pub fn definition(definition: &api::JobDefinition, format: Format) -> anyhow::Re
         return output::json(&serde_json::from_str::<serde_json::Value>(&definition.json)?);
     }
     output::line(format_args!("# Revision {}", definition.revision))?;
-    // TOML's own escapes cover the other control characters.
     output::escaped_lines(definition.toml.lines().map(String::from))
 }
 
@@ -127,14 +133,26 @@ pub fn status(
     listing: Listing,
 ) -> anyhow::Result<()> {
     let commands = allot_jobs::next_commands(&view, name);
-    let job = Job::from(view);
+    let mut job = Job::from(view);
     if listing.json {
         return output::json(&job);
+    }
+    job.state = shown_state(&job);
+    if matches!(&*job.state, "waiting" | "unschedulable") {
+        let runs = job.runs.iter_mut().filter(|it| it.state == "running");
+        for run in runs {
+            run.state.clone_from(&job.state);
+            let steps = run.steps.iter_mut().filter(|it| it.run.state == "running");
+            steps.for_each(|it| it.run.state.clone_from(&job.state));
+        }
     }
     let next_run = job
         .next_run_at
         .map(|at| format!("{} (in {})", at.to_the_second(), brief(at.ahead().unwrap_or_default())));
-    let indices = |of: fn(&Run) -> &Ranges| job.runs.first().and_then(|run| ranges_text(of(run)));
+    // A single index would read like a count.
+    let named =
+        |text: String| if text.parse::<u64>().is_ok() { format!("index {text}") } else { text };
+    let indices = |of: fn(&Run) -> &Ranges| ranges_text(of(job.runs.first()?)).map(named);
     let steps = job.runs.first().map_or(&[][..], |it| &it.steps);
     let facts = [
         ("Job", Some(format!("{}, a {} job at revision {}", job.name, job.kind, job.revision))),
@@ -156,7 +174,7 @@ pub fn status(
         ("Notifications", notifications_text(&job)),
         ("Waiting", waits),
         ("Succeeded", indices(|it| &it.succeeded)),
-        ("Failed", job.runs.first().and_then(failed_text)),
+        ("Failed", job.runs.first().and_then(failed_text).map(named)),
         ("Running", indices(|it| &it.running)),
         ("Pending", indices(|it| &it.pending)),
         ("Ran under", job.runs.first().and_then(|run| non_empty(revisions_text(run)))),

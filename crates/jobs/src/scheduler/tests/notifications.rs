@@ -115,8 +115,32 @@ fn a_service_tells_of_an_update_a_rollback_and_once_of_a_crash_loop() {
 
     world.change("web", Change::Rollback(Rollback {}));
     let view = world.view("web");
+    assert_eq!(view.revisions[1].summary, "changed command; abandoned");
     assert_eq!(
         (view.state(), &*view.revisions[0].summary),
         (JobState::RollingBack, "rolled back to revision 1")
     );
+}
+
+#[test]
+fn a_success_that_cannot_be_delivered_gives_way_to_a_failure() {
+    let mut world = World::new();
+    world.run(told(pipeline(hourly(), &[("only", 1, &[])]), 1000));
+    for outcome in [Outcome::Finished, Outcome::Failed] {
+        world.pass(3600 * SECOND);
+        let step = world.waiting().into_iter().find(|it| it.as_str().ends_with(".only"));
+        world.end(&step.unwrap(), outcome);
+        let (id, section) = world.notification().unwrap();
+        assert_eq!(section, "on_success");
+        world.end(&id, Outcome::Failed);
+    }
+    assert_eq!(world.deliver(), ["on_failure"]);
+}
+
+#[test]
+fn a_scheduled_run_that_never_gets_resources_is_told_once() {
+    let mut world = World::new();
+    world.run(told(pipeline(hourly(), &[("only", 1, &[])]), 0));
+    world.pass(5 * 3600 * SECOND);
+    assert_eq!((world.deliver(), world.view("p").skipped_runs), (vec!["on_failure"], 4));
 }

@@ -69,3 +69,22 @@ fn a_principal_whose_name_fits_no_framework_is_told_so() {
     run(&mut longest, "a", &[]).unwrap();
     assert!(run(&mut longer, "b", &[]).unwrap_err().contains("at most 242 characters"));
 }
+
+#[test]
+fn another_owner_cannot_stand_in_for_an_awaited_job() {
+    let ([mut alice, mut bob, mut carol], now) =
+        (machines(["alice", "bob", "carol"]), Time::default());
+    run(&mut alice, "load", &[]).unwrap();
+    run(&mut bob, "report", &["load"]).unwrap();
+    alice.load(now, "m".into(), &BTreeMap::new());
+    run(&mut carol, "load", &[]).unwrap();
+    let load = submitted(carol.tick(now)).remove(0);
+    let status = TaskStatus::new(load.clone(), 1, TaskState::Ended(Outcome::Finished), now);
+    carol.handle(now, Input::Ended(load, status, Vec::new()));
+    carol.tick(now);
+    assert_eq!(submitted(bob.tick(now)), []);
+    assert!(bob.view(now, "report").unwrap().summary.starts_with("waits for alice/load, which"));
+    assert!(
+        run(&mut bob, "report", &["load"]).unwrap_err().contains("did you mean \"carol/load\"?")
+    );
+}

@@ -20,20 +20,32 @@ impl World {
 }
 
 #[test]
-fn again_starts_a_new_run_unless_one_is_going() {
+fn again_starts_a_new_run_unless_one_has_begun_and_not_ended() {
     let mut world = World::new();
     world.again(only(&[])).unwrap();
-    assert!(world.again(only(&[])).unwrap_err().contains("is still running"));
+    // Nothing has run, so this only edits the waiting run.
+    world.again(api::JobSpec { priority: 1, ..only(&[]) }).unwrap();
+    world.start(&world.waiting()[0]);
+    assert!(world.again(only(&[])).unwrap_err().contains("has not ended"));
     world.finish_all_but(&[2]);
-    world.again(only(&[2, 4])).unwrap();
+    world.again(only(&[])).unwrap();
+    assert_eq!((world.queued().len(), world.view("b").runs.len()), (6, 2));
+}
+
+#[test]
+fn again_with_indices_repeats_those_within_the_run() {
+    let mut world = World::new();
+    world.run(only(&[]));
+    world.finish_all_but(&[2, 3]);
+    let mut mended = only(&[2, 4]);
+    mended.task = spec("b", 1, "mended", Kind::Batch(Default::default())).task;
+    world.again(mended).unwrap();
     world.fail_over(SECOND);
     assert_eq!(world.queued(), [2, 4]);
     world.finish_all_but(&[]);
     let view = world.view("b");
-    assert_eq!((view.state(), &*view.summary), (JobState::Succeeded, "2 of 2 succeeded"));
-    let runs: Vec<_> =
-        view.runs.iter().map(|it| (it.count, it.left_out_count, it.failed_count)).collect();
-    assert_eq!(runs, [(2, 4, 0), (6, 0, 1)]);
+    assert_eq!((view.state(), view.runs.len()), (JobState::Failed, 1));
+    assert_eq!(view.summary, "5 of 6 succeeded (3 with the work of an earlier revision), 1 failed");
 }
 
 #[test]
@@ -58,7 +70,7 @@ fn leaving_an_index_out_stops_no_launched_task_and_its_success_counts() {
     world.end(&world.waiting()[0], Outcome::Finished);
     world.end(&first, Outcome::Finished);
     world.fail_over(SECOND);
-    assert_eq!(world.view("b").summary, "2 of 2 succeeded");
+    assert_eq!(world.view("b").summary, "2 of 2 succeeded, 4 left out");
     world.run(only(&[]));
     assert_eq!(world.queued(), [1, 2, 4, 5]);
 }
