@@ -65,6 +65,11 @@ def test_a_pipeline_shows_its_steps_and_one_that_cannot_start_says_why(
     expect(page.locator("#troubled [data-key=nightly]")).to_contain_text("failing")
     page.goto(cluster.url("jobs/huge"))
     expect(page.get_by_role("heading", name="huge: 1 task waiting")).to_be_visible()
+    expect(page.locator("#steps .badge, #runs .badge")).to_have_text(["unschedulable"] * 2)
+    expect(page.locator("#runs [data-label=Took]")).not_to_contain_text(re.compile(r"\d"))
+    expect(page.locator("#facts")).not_to_contain_text("Each needs")
+    page.get_by_role("link", name="Its history").first.click()
+    expect(page.locator("#summary")).to_contain_text("None of its tasks has ended")
 
     page.goto(cluster.url("jobs/nightly"))
     expect(page.locator("#steps .badge")).to_have_text(["succeeded", "failed", "blocked"])
@@ -95,6 +100,8 @@ def test_a_rollback_is_named_and_a_removed_job_never_shows_another(
     page.goto(cluster.url("jobs/web"))
     expect(page.locator("#notices")).to_contain_text("Revision 3 was rolled back to revision 2")
     expect(page.locator("#notices")).not_to_contain_text("Latest failure")
+    expect(page.locator("#notices a")).to_have_attribute("href", re.compile(r"^/ui/tasks/web\."))
+    expect(page.locator("#facts [data-key=Revision] dd")).to_have_text("2")
     expect(page.locator(".heading .badge")).to_have_text("running")
 
     cluster.job("web", checked + "env = { RELEASE = '4' }")
@@ -112,7 +119,9 @@ def test_a_rollback_is_named_and_a_removed_job_never_shows_another(
     expect(page.locator("#tasks a[href*='run=']")).to_have_count(0)
 
 
-def test_two_owners_jobs_of_one_name_stay_apart(secured: Cluster, page: Page) -> None:
+def test_two_owners_jobs_of_one_name_stay_apart(
+    secured: Cluster, page: Page, errors: list[str]
+) -> None:
     secured.start_agent("one", token=secured.token("agents", "agent"))
     ann, bob = (secured.token(name, "framework") for name in ("ann", "bob"))
     job = f"kind = 'batch'\n{SMALL}command = 'echo $KEY; exit 1'\n"
@@ -141,7 +150,16 @@ def test_two_owners_jobs_of_one_name_stay_apart(secured: Cluster, page: Page) ->
     both = page.request.get(secured.url("jobs/sweep"), headers=headers)
     assert both.status == 409
     assert re.findall(r'href="/ui/jobs/([^"]+)"', both.text()) == ["ann/sweep", "bob/sweep"]
+    for path in ["history/sweep", "frameworks/sweep", "history/sweep?run=1&index=0"]:
+        page.goto(secured.url(path))
+        expect(page.locator(".problem a[href*=principal]")).to_have_text(["ann/sweep", "bob/sweep"])
+    errors[:] = [error for error in errors if "status of 409" not in error]
+    page.get_by_role("link", name="bob/sweep").click()
+    expect(page.locator("#stdout")).to_have_text("bobs-key")
+    page.goto(secured.url("jobs/ann/sweep"))
+    expect(page.locator("#facts .commands")).to_have_count(0)
     page.goto(secured.url("jobs/bob/sweep"))
+    expect(page.locator("#facts .commands")).to_contain_text("allot job restart bob/sweep")
     expect(page.locator("#definition")).to_contain_text("bobs-key")
     page.get_by_role("link", name="0 failed").click()
     expect(page.locator("#attempts tbody tr")).to_have_count(1)

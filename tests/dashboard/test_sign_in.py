@@ -2,10 +2,18 @@
 
 import re
 import time
+from urllib.parse import urlencode
 
 from playwright.sync_api import Page, expect
 
 from cluster import Cluster, session_cookie, sign_in, wait_for
+
+
+def handover(page: Page) -> str:
+    """The fragment with which the page would follow the leader."""
+    cookies = {it["name"]: it["value"] for it in page.context.cookies(page.url)}
+    ticket = page.locator("main").get_attribute("data-ticket")
+    return "#" + urlencode({"ticket": ticket, "receipt": cookies["__Host-allot-receipt"]})
 
 
 def test_a_token_signs_in_until_sign_out_or_its_end(
@@ -34,18 +42,37 @@ def test_a_token_signs_in_until_sign_out_or_its_end(
     page.get_by_text("shared").click()
     expect(page.get_by_role("heading", name="Roles")).to_be_visible()
 
+    elsewhere = {"cookie": f"{cookie['name']}={cookie['value']}"}
+    old_handover = handover(page)
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_label("Token")).to_be_visible()
     assert page.context.cookies() == []
     expect(page.locator("#ended")).to_be_hidden()
+    assert page.request.get(wanted, headers=elsewhere, max_redirects=0).status == 303
+    page.goto(secured.url() + old_handover)
+    expect(page.get_by_role("status")).to_contain_text("could not be brought to this master")
+    assert (page.context.cookies(), "#" in page.url) == ([], False)
+    errors[:] = [error for error in errors if "status of 403" not in error]
     sign_in(page, reader)
     expect(page.get_by_role("heading", name="Overview")).to_be_visible()
+
+    # A handover replaces the session that this host has, and leaves no entry to go back to.
+    readers_handover = handover(page)
+    page.goto(secured.url("sign-in"))
+    sign_in(page, secured.token("other", "read-only"))
+    expect(page.get_by_role("banner")).to_contain_text("other")
+    entries = page.evaluate("history.length")
+    page.goto(secured.url("roles") + readers_handover, wait_until="commit")
+    expect(page.get_by_role("banner")).to_contain_text("reader")
+    expect(page).to_have_url(secured.url("roles"))
+    assert page.evaluate("history.length") == entries + 1
+
     secured.allot("token", "revoke", reader.split(".")[1])
     expect(page.get_by_role("status")).to_contain_text("its token has expired or was revoked")
 
     brief = secured.token("brief", "read-only")
     sign_in(page, brief)
-    expect(page.get_by_role("heading", name="Overview")).to_be_visible()
+    expect(page.get_by_role("heading", name="Roles")).to_be_visible()
     secured.allot("token", "expire", brief.split(".")[1], "--in=1s")
     expect(page.get_by_role("status")).to_contain_text("its token has expired or was revoked")
 
@@ -84,6 +111,13 @@ def test_a_page_follows_the_leader_to_another_hostname_and_stays_signed_in(
     bare.end(second)
     expect(page).to_have_url(re.compile(rf"https://(?!{second})[^/]+/ui/history\?job=x$"))
     expect(page.get_by_role("heading", name="History")).to_be_visible()
+
+    # Signing out on this master also ends the cookie that the browser has for the one before.
+    [left] = [it for it in page.context.cookies(f"https://{second}/") if it["httpOnly"]]
+    shown, here = {"cookie": f"{left['name']}={left['value']}"}, page.url
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert page.request.get(here, headers=shown, max_redirects=0).status == 303
     errors[:] = [error for error in errors if "Failed to load resource" not in error]
 
 
@@ -148,3 +182,6 @@ def test_output_and_files_obey_the_rules_of_logs_and_cp(secured: Cluster, page: 
             text = page.request.get(secured.url(task + part), headers=headers).text()
             assert ("said-42" in text) == (part in allowed), (name, part)
             assert part in allowed or refusal in text, (name, part)
+            if not part:
+                offered = [it in text for it in ("Its files", "allot kill", "allot logs -f")]
+                assert offered == [not refusal, not refusal, bool(allowed)], name

@@ -160,14 +160,16 @@ function reachesLeader(master) {
   });
 }
 
+const ownReceipt = () => document.cookie.split("; ").find((it) => it.startsWith(RECEIPT))?.slice(RECEIPT.length);
+
 // This page's address, with what signs the reader in at another hostname: see sign-in.js. A
 // fragment survives redirects, and is sent to no server.
 function withHandover() {
   const here = location.pathname + location.search;
-  const receipt = document.cookie.split("; ").find((it) => it.startsWith(RECEIPT));
+  const receipt = ownReceipt();
   const { ticket } = main.dataset;
   if (!receipt || !ticket) return here;
-  return `${here}#${new URLSearchParams({ ticket, receipt: receipt.slice(RECEIPT.length) })}`;
+  return `${here}#${new URLSearchParams({ ticket, receipt })}`;
 }
 
 // Leaves for another master if that reaches a leader, and this page's own does not.
@@ -264,14 +266,26 @@ function keepLive() {
   show("");
 }
 
-document.documentElement.classList.add("scripted");
-if (location.hash.startsWith("#ticket=")) history.replaceState(null, "", location.pathname + location.search);
-const section = document.querySelector(".top [aria-current]");
-if (section) section.parentNode.scrollLeft = section.offsetLeft - innerWidth / 2;
-main.addEventListener("click", ({ target }) => target.matches("button.copy") && copy(target));
-document.addEventListener("visibilitychange", () => refresh());
-addEventListener("pagehide", () => request?.abort());
-offerZones();
-followLogs(main);
-if (isLive) keepLive();
-timer = setTimeout(refresh, isLive ? INTERVAL : CHECK_INTERVAL);
+function start() {
+  document.documentElement.classList.add("scripted");
+  const section = document.querySelector(".top [aria-current]");
+  if (section) section.parentNode.scrollLeft = section.offsetLeft - innerWidth / 2;
+  main.addEventListener("click", ({ target }) => target.matches("button.copy") && copy(target));
+  document.addEventListener("visibilitychange", () => refresh());
+  addEventListener("pagehide", () => request?.abort());
+  offerZones();
+  followLogs(main);
+  if (isLive) keepLive();
+  timer = setTimeout(refresh, isLive ? INTERVAL : CHECK_INTERVAL);
+}
+
+const address = location.pathname + location.search;
+const handover = location.hash.startsWith("#ticket=") && new URLSearchParams(location.hash.slice(1));
+if (handover) history.replaceState(null, "", address);
+if (handover && main.dataset.ticket && handover.get("receipt") !== ownReceipt()) {
+  // This page was made for another session, whose cookie this host still had.
+  document.body.replaceChildren();
+  location.replace(`/ui/sign-in?${address}#${handover}`);
+} else {
+  start();
+}

@@ -4,7 +4,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use allot_master::extension::{sign_out_cookie, sign_out_receipt};
+use allot_master::extension::{Caller, sign_out_cookie, sign_out_receipt};
+use axum::Extension;
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::{HeaderName, StatusCode, Uri, header};
@@ -45,7 +46,10 @@ pub async fn submit(State(source): State<Arc<Source>>, body: Bytes) -> Response 
     let next = destination(field("next"));
     if let Some(ticket) = fields.get("ticket") {
         let cookie = source.handovers.as_ref().and_then(|it| it.redeem(ticket, field("receipt")));
-        let Some(cookie) = cookie else { return StatusCode::FORBIDDEN.into_response() };
+        // A cookie that the browser already has for this host may be somebody else's.
+        let Some(cookie) = cookie else {
+            return (remove_cookies(), StatusCode::FORBIDDEN).into_response();
+        };
         return (set_cookies(&source, cookie), StatusCode::NO_CONTENT).into_response();
     }
     match source.leader.sign_in(field("token")) {
@@ -60,9 +64,29 @@ fn set_cookies(source: &Source, cookie: String) -> AppendHeaders<Vec<(HeaderName
     AppendHeaders([cookie].into_iter().chain(receipt).map(|it| (header::SET_COOKIE, it)).collect())
 }
 
-pub async fn leave() -> Response {
-    let cookies = [sign_out_cookie(), sign_out_receipt()].map(|it| (header::SET_COOKIE, it));
-    (AppendHeaders(cookies), Redirect::to(SIGN_IN)).into_response()
+fn remove_cookies() -> AppendHeaders<[(HeaderName, String); 2]> {
+    AppendHeaders([sign_out_cookie(), sign_out_receipt()].map(|it| (header::SET_COOKIE, it)))
+}
+
+/// If the session cannot be ended, the browser keeps its cookie, which it needs to try again.
+pub async fn leave(
+    State(source): State<Arc<Source>>,
+    Extension(caller): Extension<Caller>,
+) -> Response {
+    let Err(refusal) = source.leader.sign_out(&caller).await else {
+        return (remove_cookies(), Redirect::to(SIGN_IN)).into_response();
+    };
+    let body = html! {
+        main.gate {
+            form.card method="post" action=(SIGN_OUT) {
+                (layout::brand())
+                h1 { "You are still signed in" }
+                p.notice.bad role="alert" { (sentence(&refusal.message)) }
+                button.primary { "Sign out" }
+            }
+        }
+    };
+    (StatusCode::SERVICE_UNAVAILABLE, layout::sign_in(body)).into_response()
 }
 
 fn form(next: &str, refusal: Option<&str>) -> Response {

@@ -18,7 +18,6 @@ use crate::Config;
 use crate::access::AuthLayer;
 pub use crate::access::{Caller, Handovers, sign_out_cookie, sign_out_receipt};
 pub use crate::archive::{History, NoteChange};
-use crate::credential_files::CredentialFiles;
 use crate::engine_handle::{EngineHandle, EngineMessage};
 use crate::in_process::InProcessConnector;
 use crate::metrics::Metrics;
@@ -118,16 +117,20 @@ impl Leader {
     }
 
     /// The `Set-Cookie` value of a session cookie for [`AccessLevel::Pages`]. The cookie lasts for
-    /// twelve hours, or until `token` ends.
+    /// twelve hours, or until `token` ends or the browser signs out.
     pub fn sign_in(&self, token: &str) -> Result<String, Refusal> {
         self.auth.sign_in(token).map_err(|why| Refusal::new(RefusalKind::Unauthenticated, why))
     }
 
-    /// What carries sessions between masters. `None` on a master without credentials, or if their
-    /// files can no longer be read: a browser must then sign in on each master.
+    /// Ends, on every master, the session whose cookie came with a request for an
+    /// [`AccessLevel::Anyone`] path. Returns once that is durable.
+    pub async fn sign_out(&self, caller: &Caller) -> Result<(), Refusal> {
+        self.auth.sign_out(caller, self.engine.clone()).await.map_err(refusal)
+    }
+
+    /// What carries sessions between masters. `None` on a master without credentials.
     pub fn handovers(&self) -> Option<Handovers> {
-        let files = CredentialFiles::load(self.config.credentials.as_ref()?).ok()?;
-        Some(Handovers::new(files.peer.hash()))
+        self.auth.handovers()
     }
 
     /// Runs `look` on the core's thread. It must cost no more than one page of a listing.

@@ -1,5 +1,6 @@
 //! Tokens: who a caller is, and what it may do.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::words::words;
@@ -107,6 +108,33 @@ pub struct TokenRecord {
     pub revoked: bool,
     /// Set if this is one agent's own credential.
     pub agent: Option<JoinedAgent>,
+    pub ended_sessions: EndedSessions,
+}
+
+/// The dashboard sessions of one token that were signed out. Each is known by its expiry time.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EndedSessions {
+    /// At most [`limits::ENDED_SESSIONS`].
+    pub listed: BTreeSet<Time>,
+    /// Every session that expires at or before this time counts as ended too.
+    pub all_through: Time,
+}
+
+impl EndedSessions {
+    /// Whether the session that expires at `until` has ended.
+    pub fn contains(&self, until: Time) -> bool {
+        until <= self.all_through || self.listed.contains(&until)
+    }
+
+    /// Ends a session, and drops those that have expired. Past the limit it drops the oldest, and
+    /// ends every session that is no newer than that.
+    pub fn insert(&mut self, until: Time, now: Time) {
+        self.listed.insert(until);
+        self.listed.retain(|&it| it > now);
+        if self.listed.len() > limits::ENDED_SESSIONS {
+            self.all_through = self.all_through.max(self.listed.pop_first().unwrap_or_default());
+        }
+    }
 }
 
 /// The agent that a credential belongs to.
@@ -136,5 +164,24 @@ impl TokenRecord {
     /// Whether its expiry time has passed.
     pub fn has_expired(&self, now: Time) -> bool {
         self.expires_at.is_some_and(|at| at <= now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ended_session_stays_ended_past_the_limit_and_is_dropped_once_it_expires() {
+        let at = Time::from_micros;
+        let mut ended = EndedSessions::default();
+        let most = limits::ENDED_SESSIONS as u64;
+        (1..=most).for_each(|n| ended.insert(at(10 * n), at(0)));
+        assert_eq!([9, 10, 11].map(|it| ended.contains(at(it))), [false, true, false]);
+        ended.insert(at(10 * most + 10), at(0));
+        assert_eq!(ended.listed.len(), limits::ENDED_SESSIONS);
+        assert_eq!([9, 10, 11, 20].map(|it| ended.contains(at(it))), [true, true, false, true]);
+        ended.insert(at(20 * most), at(15 * most));
+        assert_eq!(ended.listed, [at(20 * most)].into());
     }
 }

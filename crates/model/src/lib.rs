@@ -58,7 +58,7 @@ pub mod units;
 mod volume;
 mod words;
 
-pub use access::{Grant, JoinedAgent, TokenKind, TokenRecord};
+pub use access::{EndedSessions, Grant, JoinedAgent, TokenKind, TokenRecord};
 pub use attributes::Attributes;
 pub use command::Command;
 pub use constraint::{Constraint, Rule};

@@ -100,3 +100,5 @@ pub const NOTE_BYTES: usize = 512 * 1024;
 pub const WARNINGS: usize = 16;
 /// Roles of one token, and also its task users.
 pub const TOKEN_NAMES: usize = 32;
+/// Signed-out dashboard sessions that one token lists.
+pub const ENDED_SESSIONS: usize = 256;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use allot_model::{Grant, Invalid, JoinedAgent, Time, TokenKind, TokenRecord};
+use allot_model::{EndedSessions, Grant, Invalid, JoinedAgent, Time, TokenKind, TokenRecord};
 
 use crate::fields::required;
 use crate::{store, v1};
@@ -70,6 +70,13 @@ impl From<TokenRecord> for store::Token {
             expires_unix_micros: token.expires_at.map(Time::as_micros),
             revoked: token.revoked,
             agent: token.agent.map(Into::into),
+            ended_sessions_unix_micros: token
+                .ended_sessions
+                .listed
+                .into_iter()
+                .map(Time::as_micros)
+                .collect(),
+            sessions_ended_through_unix_micros: token.ended_sessions.all_through.as_micros(),
         }
     }
 }
@@ -89,6 +96,14 @@ impl TryFrom<store::Token> for TokenRecord {
             expires_at: stored.expires_unix_micros.map(Time::from_micros),
             revoked: stored.revoked,
             agent: stored.agent.map(TryInto::try_into).transpose()?,
+            ended_sessions: EndedSessions {
+                listed: stored
+                    .ended_sessions_unix_micros
+                    .into_iter()
+                    .map(Time::from_micros)
+                    .collect(),
+                all_through: Time::from_micros(stored.sessions_ended_through_unix_micros),
+            },
         })
     }
 }

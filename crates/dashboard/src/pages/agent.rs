@@ -15,10 +15,11 @@ use crate::html::layout::Page;
 use crate::html::{charts, links};
 use crate::request::{PageContext, PageError};
 use crate::source::readings::Sum;
+use crate::source::rights::runnable;
 
 const EVENTS: usize = 10;
 
-pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
+pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageResult {
     let text = name.clone();
     let look = move |core: &Core, now| {
         let details = core.agent_details(now, &text, ROWS)?;
@@ -64,7 +65,7 @@ pub async fn show(PageContext { source, name, .. }: PageContext) -> PageResult {
                 "",
                 html! {
                     (facts(&view, volumes, source.leader.config().settings.overhead_policy))
-                    (commands(next_command(&view)))
+                    (commands(runnable(grant.as_deref(), "", next_command(&view))))
                 },
             ))
         }

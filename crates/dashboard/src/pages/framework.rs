@@ -30,7 +30,8 @@ async fn find(source: &Source, name: &str) -> Result<(FrameworkDetails, Time), P
     // The archive knows frameworks only by name.
     let tasks = source.tasks().await?;
     let task = tasks.iter().map(|it| &it.record).find(|it| it.framework.as_str() == name);
-    let ended = JobName { owner: "", name: task.map_or(name, |it| it.framework_name.as_str()) };
+    let owner = task.and_then(|it| it.principal.as_ref()).map_or("", |it| it.as_str());
+    let ended = JobName { owner, name: task.map_or(name, |it| it.framework_name.as_str()) };
     let why = format!("no framework has the id or name {name:?}");
     Err(run::or_history(source, ended, PageError::new(StatusCode::NOT_FOUND, why)).await)
 }

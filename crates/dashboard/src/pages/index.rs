@@ -15,6 +15,7 @@ use crate::html::links;
 use crate::request::{PageContext, PageError};
 use crate::source::Source;
 use crate::source::jobs::{Attempt, JobName};
+use crate::source::rights::runnable;
 use crate::source::task::Task;
 
 /// The archive cannot filter by step, so this many attempts at the index in any step are read.
@@ -46,6 +47,7 @@ pub async fn show(context: &PageContext, run: &Run, index: u64) -> PageResult {
         "" => (format!("Index {index}"), String::new()),
         _ => (format!("Step {step}, index {index}"), format!(" --step {step}")),
     };
+    let logs = [("All output", format!("allot job logs {job} {index} --run {number}{flag}"))];
     let now = source.now().await?;
     let parent = (format!("{job}, run {number}"), run.address().step(step));
     let body = html! {
@@ -55,7 +57,7 @@ pub async fn show(context: &PageContext, run: &Run, index: u64) -> PageResult {
             @if attempts.is_empty() { (empty("No attempt is on record.")) }
             @else {
                 (history::rows(&attempts, now))
-                (commands([("All output", format!("allot job logs {job} {index} --run {number}{flag}"))]))
+                (commands(runnable(grant.as_deref(), job.owner, logs)))
             }
         }))
         @if let Some((task, tails)) = latest {
@@ -63,7 +65,7 @@ pub async fn show(context: &PageContext, run: &Run, index: u64) -> PageResult {
             (card(
                 "output",
                 "Output of the latest attempt",
-                html! { (links::task(id, "Its task")) (task::files_link(id, grant.as_deref(), " · ")) },
+                html! { (links::task(id, "Its task")) (task::files_link(task, grant.as_deref(), " · ")) },
                 output::tails(id, tails, task.status.state.is_ended()),
             ))
         }

@@ -25,7 +25,10 @@ pub fn step<'a>(run: &'a JobRun, name: Option<&str>) -> Result<(&'a str, &'a Job
     let in_state = |state| steps.iter().find(|it| it.1.state() == state);
     let found = match name {
         Some(name) => steps.iter().find(|it| it.0 == name),
-        None => in_state(JobState::Failed).or(in_state(JobState::Running)).or(steps.first()),
+        None => [JobState::Failed, JobState::Running, JobState::Unschedulable, JobState::Waiting]
+            .into_iter()
+            .find_map(in_state)
+            .or(steps.first()),
     };
     found.copied().ok_or_else(|| {
         let why = format!("run {} has no step {:?}", run.number, name.unwrap_or_default());

@@ -16,6 +16,7 @@ use crate::html::links::RunAddress;
 use crate::html::{charts, links};
 use crate::request::{PageContext, PageError};
 use crate::source::jobs::JobName;
+use crate::source::rights::runnable;
 use crate::source::{Depth, Source};
 
 const DEMANDS: usize = 3;
@@ -39,7 +40,7 @@ async fn find(PageContext { source, name, grant, .. }: &PageContext) -> Result<J
 }
 
 pub async fn show(context: PageContext) -> PageResult {
-    let PageContext { source, params, .. } = &context;
+    let PageContext { source, params, grant, .. } = &context;
     let job = find(&context).await?;
     if let Some(revision) = params.number("revision")? {
         return definition::show(&context, &job, revision).await;
@@ -79,12 +80,14 @@ pub async fn show(context: PageContext) -> PageResult {
     let awaited: Vec<_> = job.after.iter().map(|it| awaited(it, &job.owner, &others)).collect();
     let description = definition::cards(&context, &job, now).await;
     let instances = instances(&job.instances[window.rows.clone()], is_service);
+    let is_pipeline = is_pipeline(&context, &job).await;
+    let next = runnable(grant.as_deref(), &job.owner, allot_jobs::next_commands(&job, &title));
     let body = html! {
         (subject("Jobs", name, html! { (jobs::badge(job.state())) span.quiet { (job.summary) } }))
         #notices { (notices(&job)) }
         section.card #facts {
-            (facts(&job, &awaited, now))
-            (commands(allot_jobs::next_commands(&job, &title)))
+            (facts(&job, is_pipeline, &awaited, now))
+            (commands(next))
         }
         @if let Some(update) = &job.update { (progress(&job, update)) }
         @for wait in &waits { (waiting::explained(wait)) }
@@ -106,9 +109,27 @@ fn awaited<'a>(text: &'a str, owner: &str, all: &'a [JobView]) -> JobName<'a> {
     found.map_or(JobName::parse(text), JobName::of)
 }
 
+/// Until a job has a run, only its definition tells.
+async fn is_pipeline(PageContext { source, grant, .. }: &PageContext, job: &JobView) -> bool {
+    if !job.runs.is_empty() || job.kind() == JobKind::Service {
+        return jobs::has_steps(job);
+    }
+    let definition = source.definition(grant, JobName::of(job), None).await;
+    definition.is_ok_and(|it| it.toml.lines().any(|line| line.starts_with("[steps.")))
+}
+
+/// The text, with a link to the first of the job's tasks that it names.
+fn with_task_link(text: &str, job: &str) -> Markup {
+    let found = ["Task", "task"].iter().filter_map(|it| text.find(&format!("{it} {job}."))).min();
+    let Some(at) = found else { return html! { (text) } };
+    let (before, rest) = text.split_at(at + "task ".len());
+    let id = rest.split([' ', ':', ',']).next().unwrap_or(rest).trim_end_matches('.');
+    html! { (before) (links::task(id, id)) (rest[id.len()..]) }
+}
+
 fn notices(job: &JobView) -> Markup {
     let notice = |tone: Tone, lead: &str, text: &str| {
-        tone.notice(html! { b { (lead) } " " bdi { (sentence(text)) } })
+        tone.notice(html! { b { (lead) } " " bdi { (with_task_link(&sentence(text), &job.name)) } })
     };
     let is_rolling_back = job.state() == JobState::RollingBack && job.update.is_none();
     html! {
@@ -151,7 +172,7 @@ async fn earlier_runs(source: &Source, job: &JobView) -> Vec<JobRun> {
         .collect()
 }
 
-fn facts(job: &JobView, awaited: &[JobName<'_>], now: Time) -> Markup {
+fn facts(job: &JobView, is_pipeline: bool, awaited: &[JobName<'_>], now: Time) -> Markup {
     let done = if job.kind() == JobKind::Service { "Up" } else { "Succeeded" };
     html! {
         dl.facts {
@@ -159,16 +180,14 @@ fn facts(job: &JobView, awaited: &[JobName<'_>], now: Time) -> Markup {
             (fact(done, format!("{} of {}", number(job.done), number(job.count))))
             // A job that has moved to the archive has no role, resources or revision.
             @if !job.role.is_empty() {
-                (fact("Each needs", amounts(&jobs::needs(job))))
+                @if !is_pipeline { (fact("Each needs", amounts(&jobs::needs(job)))) }
                 (fact("Role", links::role(&job.role)))
             }
             (fact("Framework", links::framework(&job.framework)))
             @if !job.owner.is_empty() { (fact("Owner", &job.owner)) }
             @if job.revision > 0 {
-                (fact("Revision", html! {
-                    (job.revision) ", changed "
-                    (ago(Time::from_micros(job.changed_unix_micros), now))
-                }))
+                (fact("Revision", job.revision))
+                (fact("Job last changed", ago(Time::from_micros(job.changed_unix_micros), now)))
             }
             @if !job.schedule.is_empty() { (fact("Schedule", html! { code { (job.schedule) } })) }
             @if let Some(next) = job.next_run_unix_micros {

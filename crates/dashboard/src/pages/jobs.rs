@@ -8,7 +8,7 @@ use maud::{Markup, html};
 
 use super::{PageResult, ROWS};
 use crate::html::components::{Tone, cell, heading, table};
-use crate::html::format::{ago, amounts, count, fraction, gpus_on_narrow, variant};
+use crate::html::format::{ago, amounts, count, dash, fraction, gpus_on_narrow, variant};
 use crate::html::layout::Page;
 use crate::html::{charts, links};
 use crate::request::PageContext;
@@ -46,6 +46,11 @@ pub fn last_active(job: &JobView) -> Time {
 pub fn needs(job: &JobView) -> Quantities {
     let resources = job.resources.clone().and_then(|it| Resources::try_from(it).ok());
     resources.unwrap_or_default().amounts().clone()
+}
+
+/// Whether its latest run has steps. Each step has needs of its own.
+pub fn has_steps(job: &JobView) -> bool {
+    job.runs.first().is_some_and(|it| !it.steps.is_empty())
 }
 
 /// Its progress, and what has gone wrong if it is in trouble.
@@ -89,14 +94,14 @@ pub async fn list(PageContext { source, params, grant, .. }: PageContext) -> Pag
     }
     let window = params.window(found.len(), ROWS)?;
     let rows = found[window.rows.clone()].iter().map(|it| {
-        let needs = needs(it);
+        let needs = if has_steps(it) { Quantities::default() } else { needs(it) };
         let cells = [
             html! { (links::job(JobName::of(it))) (gpus_on_narrow(&needs)) },
             cell(variant(it.kind())),
             badge(it.state()),
             charts::meter(fraction(it.done, it.count), None),
             summary(it),
-            amounts(&needs),
+            if has_steps(it) { dash() } else { amounts(&needs) },
             links::role(&it.role),
             ago(last_active(it), now),
         ];

@@ -2,6 +2,7 @@
 //!
 //! The job or framework need not exist any more. The page does not refresh itself.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use allot_model::{Principal, Quantities, ResourceName, Time, units};
@@ -52,7 +53,10 @@ impl Run {
 
 pub async fn show(context: PageContext) -> PageResult {
     let PageContext { name, params, .. } = &context;
-    let principal = params.checked::<Principal>("principal")?;
+    let mut principal = params.checked::<Principal>("principal")?;
+    if principal.is_empty() && context.grant.is_some() {
+        principal = only_owner(&context).await?;
+    }
     let job = JobName { owner: &principal, name };
     let Some(number) = params.ordinal("run")? else { return show_all(&context, job).await };
     let run = find_run(&context, job, number as u64, params.number("started")?).await?;
@@ -60,6 +64,31 @@ pub async fn show(context: PageContext) -> PageResult {
         Some(index) => index::show(&context, &run, index).await,
         None => show_run(&context, &run).await,
     }
+}
+
+/// The owner of the work with this name. A name that several owners have used leads to a list of
+/// them. It is empty if some of the work has no owner, because no filter selects that alone.
+async fn only_owner(
+    PageContext { source, name, params, .. }: &PageContext,
+) -> Result<String, PageError> {
+    let jobs = source.jobs().await.unwrap_or_default();
+    let mut owners: BTreeSet<_> =
+        jobs.iter().filter(|it| it.name == *name).map(|it| it.owner.clone()).collect();
+    if source.has_archive() {
+        owners.extend(source.past_owners(name).await?.iter().cloned());
+    }
+    let named: Vec<_> = owners.iter().filter(|it| !it.is_empty()).collect();
+    if named.len() <= 1 {
+        return Ok(owners.first().cloned().unwrap_or_default());
+    }
+    let link = html! {
+        @for owner in named {
+            @let job = JobName { owner, name };
+            a href=(params.with("principal", owner)) { (job) } br;
+        }
+    };
+    let why = format!("several owners have had a job or framework named {name}");
+    Err(PageError { link: Some(link), ..PageError::new(StatusCode::CONFLICT, why) })
 }
 
 async fn show_run(context: &PageContext, run: &Run) -> PageResult {
@@ -90,7 +119,7 @@ async fn show_all(context: &PageContext, job: JobName<'_>) -> PageResult {
     let title = job.to_string();
     let past =
         source.past_runs(&title, ROWS, params.get("runs_before").unwrap_or_default()).await?;
-    if ended.is_empty && past.runs.is_empty() {
+    if ended.is_empty && past.runs.is_empty() && source.job(&context.grant, job).await.is_err() {
         let why = format!("the archive has no ended task or run of a job or framework {title:?}");
         return Err(PageError::new(StatusCode::NOT_FOUND, why));
     }

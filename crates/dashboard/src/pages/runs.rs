@@ -1,13 +1,13 @@
 //! The table of a job's runs, which the job's page and its history share.
 
 use allot_model::{Time, display};
-use allot_sdk::api::{IndexRange, JobRun};
+use allot_sdk::api::{IndexRange, JobRun, JobState};
 use maud::{Markup, html};
 
 use super::jobs;
 use crate::html::charts;
 use crate::html::components::{cell, table};
-use crate::html::format::{ago, count_or_dash, fraction, span};
+use crate::html::format::{ago, count_or_dash, dash, fraction, span};
 use crate::html::links::RunAddress;
 use crate::source::jobs::JobName;
 
@@ -57,6 +57,7 @@ pub fn rows(runs: &[(JobName<'_>, &JobRun)], now: Time) -> Markup {
                 }
             }
         };
+        let waits = matches!(it.state(), JobState::Waiting | JobState::Unschedulable);
         let cells = [
             html! { a href=(address) { (it.number) } },
             cell(job.owner),
@@ -65,7 +66,7 @@ pub fn rows(runs: &[(JobName<'_>, &JobRun)], now: Time) -> Markup {
             failed,
             revisions,
             ago(started, now),
-            cell(span(ended.since(started))),
+            if waits { dash() } else { cell(span(ended.since(started))) },
         ];
         (format!("{} {}", it.number, it.started_unix_micros), cells)
     });

@@ -24,7 +24,7 @@ use crate::html::{charts, links};
 use crate::request::{PageContext, PageError};
 use crate::source::Source;
 use crate::source::readings::Reading;
-use crate::source::sandbox::may_read_files;
+use crate::source::rights::{may_manage, runnable};
 use crate::source::task::Task;
 
 const EVENTS: usize = 50;
@@ -47,10 +47,12 @@ pub fn part_heading(task: &Task, part: &str) -> Markup {
     subject_within(task.title(), &format!("/ui/tasks/{}", task.view.id), part, badge)
 }
 
-/// A link to the task's files after `lead`, unless the viewer's kind of token reads none.
-pub fn files_link(task: &str, grant: Option<&Grant>, lead: &str) -> Markup {
+/// A link to the task's files after `lead`, unless it has none or the viewer may not read them.
+pub fn files_link(task: &Task, grant: Option<&Grant>, lead: &str) -> Markup {
     html! {
-        @if may_read_files(grant) { (lead) a href={ "/ui/tasks/" (task) "/files" } { "Its files" } }
+        @if task.has_had_sandbox() && may_manage(grant, &task.view.principal) {
+            (lead) a href={ "/ui/tasks/" (task.view.id) "/files" } { "Its files" }
+        }
     }
 }
 
@@ -90,22 +92,21 @@ pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageR
             empty(html! { "It is counted in its executor, " (links::task(host, host)) "." })
         }
         (Some(Err(problem)), _) => empty(sentence(&problem.message)),
-        (readings, _) => {
-            usage(&task, readings.iter().flatten().find_map(|it| it.of(&id)), policy, now)
-        }
+        (readings, _) => usage(
+            &task,
+            readings.iter().flatten().find_map(|it| it.of(&id)),
+            policy,
+            is_unenforced,
+            now,
+        ),
     };
-    let usage = html! {
-        (usage)
-        @if is_unenforced {
-            p.footnote { "Its agent enforces no limit on memory. The figure is what it asked for." }
-        }
-    };
+    let next = runnable(grant.as_deref(), &view.principal, next_commands(&task));
     let title = task.title();
     let is_archived = view.released_unix_micros.is_some();
     let body = html! {
         (subject("Tasks", title, task_badge(status.state, status.healthy)))
         #notices { (status_notice(&task)) }
-        section.card #facts { (facts(&task)) (commands(next_commands(&task))) }
+        section.card #facts { (facts(&task)) (commands(next)) }
         .columns #glance {
             (card("usage", "Usage against its limits", "", usage))
             (card("history", "History", "", history(&task, &events, now)))
@@ -113,7 +114,7 @@ pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageR
         (card(
             "output",
             "Output",
-            files_link(&view.id, grant.as_deref(), ""),
+            files_link(&task, grant.as_deref(), ""),
             match tails {
                 Some(tails) => output::tails(&view.id, tails, status.state.is_ended()),
                 None => empty("It has not started yet."),
@@ -123,15 +124,20 @@ pub async fn show(PageContext { source, name, grant, .. }: PageContext) -> PageR
     Ok(Page { is_live: !is_archived, ..Page::new(title, body) })
 }
 
-fn next_commands(Task { view, status, .. }: &Task) -> [(&'static str, String); 2] {
-    let id = &view.id;
-    if status.state.is_ended() {
-        [
+fn next_commands(task: &Task) -> Vec<(&'static str, String)> {
+    let id = &task.view.id;
+    if !task.status.state.is_ended() {
+        vec![
+            ("Follow output", format!("allot logs -f {id}")),
+            ("Kill it", format!("allot kill {id}")),
+        ]
+    } else if task.has_had_sandbox() {
+        vec![
             ("All output", format!("allot logs {id}")),
             ("Copy its files", format!("allot cp {id}: {id}")),
         ]
     } else {
-        [("Follow output", format!("allot logs -f {id}")), ("Kill it", format!("allot kill {id}"))]
+        Vec::new()
     }
 }
 
@@ -213,7 +219,13 @@ fn facts(task: &Task) -> Markup {
     }
 }
 
-fn usage(task: &Task, reading: Option<&Reading>, policy: OverheadPolicy, now: Time) -> Markup {
+fn usage(
+    task: &Task,
+    reading: Option<&Reading>,
+    policy: OverheadPolicy,
+    is_unenforced: bool,
+    now: Time,
+) -> Markup {
     let Task { view, status, .. } = task;
     let Some(started) = task.started_at() else { return empty("It has not run.") };
     let ran = if status.state.is_ended() { status.time } else { now }.since(started);
@@ -235,6 +247,8 @@ fn usage(task: &Task, reading: Option<&Reading>, policy: OverheadPolicy, now: Ti
         ("mem, at its peak", ResourceName::Mem, peak),
         ("disk", ResourceName::Disk, measured.and_then(|it| it.disk_bytes)),
     ];
+    let shows_mem_limit = limits.get(&ResourceName::Mem) > 0
+        && figures.iter().any(|it| it.1 == ResourceName::Mem && it.2.is_some());
     let against = |what, used: String, limit: Option<(String, f64)>| match limit {
         Some((limit, part)) => {
             (what, [cell(what), cell(used), cell(limit), charts::meter(part, None)])
@@ -262,6 +276,10 @@ fn usage(task: &Task, reading: Option<&Reading>, policy: OverheadPolicy, now: Ti
             @if cpu_time.is_none() && peak.is_none() { "Its agent has not measured its usage. " }
             @else if !view.options.contains_key("cpu_cap") {
                 "Its cpus are a weight and not a cap, so it may use more. "
+            }
+            @if is_unenforced {
+                "Its agent enforces no limit on memory. "
+                @if shows_mem_limit { "The limit shown is what it asked for. " }
             }
             @if let Some(held) = throttled.filter(|it| !it.is_zero()) {
                 "Its CPU cap has throttled it for " (span(held)) ". "

@@ -2,6 +2,7 @@
 //!
 //! Every query runs in the request's own tokio task, so that it counts against the viewer.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,8 @@ const TTL_FACTOR: u32 = 10;
 const MAX_TTL: Duration = Duration::from_secs(60);
 /// A run is looked for by its number among this many pages of 500 runs.
 const RUN_PAGES: usize = 20;
+/// The owners of a name are looked for among this many of its first tasks, and of its latest.
+const OWNER_TASKS: usize = 2000;
 
 /// How long to cache the answer to a query that began at `began`.
 pub(super) fn lifetime_since(began: Instant) -> Duration {
@@ -84,6 +87,27 @@ impl Source {
             Ok::<_, PageError>((is_found, lifetime_since(began)))
         };
         self.caches.has_history.get(name.into(), make).await.is_ok_and(|it| *it)
+    }
+
+    /// Who has had a job or framework with this name, by its latest runs and its first and latest
+    /// tasks. Work from before the cluster had credentials has an empty owner.
+    pub async fn past_owners(&self, name: &str) -> Result<Arc<BTreeSet<String>>, PageError> {
+        let make = |_| async {
+            let began = Instant::now();
+            let filter = HistoryFilter { job: name.into(), ..Default::default() };
+            let archive = self.archive()?;
+            let owners = archive.read(move |archive| {
+                let runs = archive.runs(&filter.job, &page(0, ""))?.runs;
+                let mut owners: BTreeSet<_> = runs.into_iter().map(|it| it.owner).collect();
+                for latest_first in [false, true] {
+                    let found = archive.history(&filter, &page(OWNER_TASKS, ""), latest_first)?;
+                    owners.extend(found.tasks.into_iter().map(|it| it.principal));
+                }
+                Ok(owners)
+            });
+            Ok((owners.await?, lifetime_since(began)))
+        };
+        self.caches.past_owners.get(name.into(), make).await
     }
 
     pub async fn summary(&self, filter: HistoryFilter) -> Result<Arc<HistorySummary>, PageError> {

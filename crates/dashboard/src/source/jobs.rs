@@ -6,7 +6,7 @@ use std::sync::Arc;
 use allot_jobs::Jobs;
 use allot_model::records::{OWN_FRAMEWORKS, TaskRecord};
 use allot_model::{DemandKey, FrameworkName, Grant, Refusal, RefusalKind};
-use allot_sdk::api::{self, JobView};
+use allot_sdk::api::{self, JobKind, JobState, JobView};
 
 use super::{Source, lifetime};
 use crate::request::PageError;
@@ -97,6 +97,24 @@ impl<'a> Attempt<'a> {
     }
 }
 
+/// In the API, a run is running even while none of its tasks can start. Like the command line, the
+/// pages show such a job as waiting, and give its state to its open runs and their steps.
+fn as_shown(mut job: JobView) -> JobView {
+    let waits = job.running == 0 && job.waiting != 0 && !job.waiting_because.is_empty();
+    if waits && job.state() == JobState::Running && job.kind() != JobKind::Service {
+        job.set_state(JobState::Waiting);
+    }
+    let state = job.state();
+    if matches!(state, JobState::Waiting | JobState::Unschedulable) {
+        for run in job.runs.iter_mut().filter(|it| it.state() == JobState::Running) {
+            run.set_state(state);
+            let steps = run.steps.iter_mut().filter_map(|it| it.run.as_mut());
+            steps.filter(|it| it.state() == JobState::Running).for_each(|it| it.set_state(state));
+        }
+    }
+    job
+}
+
 impl Source {
     fn scheduler(&self) -> Result<Jobs, Refusal> {
         let none = || Refusal::new(RefusalKind::NotFound, "this master runs no job scheduler");
@@ -111,7 +129,7 @@ impl Source {
             let mut token = String::new();
             loop {
                 let page = scheduler.list(&None, api::Page { size: 0, token }).await?;
-                jobs.extend(page.jobs);
+                jobs.extend(page.jobs.into_iter().map(as_shown));
                 token = page.next_page_token;
                 if token.is_empty() {
                     let lifetime = lifetime(jobs.len(), 2000);
@@ -131,7 +149,7 @@ impl Source {
         // The scheduler prefers the caller's own job, but a link must mean the same to everyone.
         let caller = grant.clone().filter(|_| !job.owner.is_empty());
         let request = api::GetJobRequest { job: job.to_string(), exact: true };
-        Ok(self.scheduler()?.view(&caller, request).await?)
+        Ok(as_shown(self.scheduler()?.view(&caller, request).await?))
     }
 
     /// Never cache this: it has private values for some viewers.
@@ -149,6 +167,34 @@ impl Source {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_job_none_of_whose_tasks_can_start_does_not_read_as_running() {
+        use JobState::{Running, Succeeded, Unschedulable, Waiting};
+        let run = |state: JobState| api::JobRun { state: state.into(), ..Default::default() };
+        let step = |state| api::JobStepRun { run: Some(run(state)), ..Default::default() };
+        for (state, running, because, shown) in [
+            (Running, 0, "no room", Waiting),
+            (Unschedulable, 0, "too large", Unschedulable),
+            (Running, 1, "no room", Running),
+            (Running, 0, "", Running),
+        ] {
+            let job = as_shown(JobView {
+                kind: JobKind::Batch.into(),
+                state: state.into(),
+                running,
+                waiting: 1,
+                waiting_because: because.into(),
+                runs: vec![api::JobRun {
+                    steps: vec![step(Succeeded), step(Running)],
+                    ..run(Running)
+                }],
+                ..Default::default()
+            });
+            assert_eq!((job.state(), job.runs[0].state()), (shown, shown));
+            assert_eq!(job.runs[0].steps, [step(Succeeded), step(shown)]);
+        }
+    }
 
     #[test]
     fn a_tasks_id_names_its_run_step_and_index() {

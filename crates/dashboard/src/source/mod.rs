@@ -13,11 +13,12 @@ pub mod masters;
 pub mod output;
 pub mod permits;
 pub mod readings;
+pub mod rights;
 pub mod sandbox;
 pub mod task;
 pub mod terminal;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -89,6 +90,7 @@ pub struct Caches {
     summaries: Cache<api::HistorySummary, String>,
     runs: Cache<allot_proto::v1::ListRunsResponse, (String, usize, String)>,
     has_history: Cache<bool, String>,
+    past_owners: Cache<BTreeSet<String>, String>,
     events: Cache<Events, String>,
 }
 
@@ -329,6 +331,7 @@ impl Source {
         self.caches.summaries.evict();
         self.caches.runs.evict();
         self.caches.has_history.evict();
+        self.caches.past_owners.evict();
         self.caches.events.evict();
         self.sums.evict();
         self.refresh_masters();

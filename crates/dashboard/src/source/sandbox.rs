@@ -35,7 +35,7 @@ impl Source {
 }
 
 /// Whether this kind of token reads any files.
-pub fn may_read_files(grant: Option<&Grant>) -> bool {
+fn may_read_files(grant: Option<&Grant>) -> bool {
     grant.is_none_or(|it| matches!(it.kind, TokenKind::Admin | TokenKind::Framework))
 }
 

@@ -50,6 +50,11 @@ impl Task {
         self.view.started_unix_micros.map(Time::from_micros)
     }
 
+    /// Whether it got far enough to have a sandbox of its own.
+    pub fn has_had_sandbox(&self) -> bool {
+        self.started_at().is_some() || self.status.output_bytes.is_some_and(|it| it != 0)
+    }
+
     pub fn waited(&self) -> Option<Duration> {
         self.view.waited_micros.map(Duration::from_micros)
     }

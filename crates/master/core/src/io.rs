@@ -98,6 +98,8 @@ pub enum Command {
         is_new: bool,
         in_place_of: Option<TokenId>,
     },
+    /// Stores a token of which only the ended sessions have changed.
+    EndSession(Box<TokenRecord>),
     /// Stores an agent's own credential. `cluster` is the one that the agent has joined before.
     JoinAgent {
         credential: Box<TokenRecord>,

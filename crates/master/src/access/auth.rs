@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
 
+use allot_core::Command;
 use allot_model::TokenKind;
 use allot_proto::{Hash, LEADER_KEY, Token};
 use axum::Router;
@@ -26,7 +27,9 @@ use super::rate_limits::RateLimits;
 use super::request_memory::RequestMemory;
 use super::rules::{READERS, Rule, any_rule_for, is_watch, outlives_its_token};
 use super::task_token::{self, TaskTokens};
-use super::{Caller, PresentedToken, TokenCache, cross_site, session_cookie, wall_clock};
+use super::{
+    Caller, Handovers, PresentedToken, TokenCache, cross_site, session_cookie, wall_clock,
+};
 use crate::body::intercept;
 use crate::credential_files::CredentialFiles;
 use crate::engine_handle::EngineHandle;
@@ -117,6 +120,34 @@ impl AuthLayer {
         }
     }
 
+    /// Ends the caller's session on every master, if it has one that is still open.
+    pub(crate) async fn sign_out(
+        &self,
+        caller: &Caller,
+        engine: EngineHandle,
+    ) -> Result<(), Status> {
+        let Some(session) = &caller.session else { return Ok(()) };
+        self.tokens.catch_up().await?;
+        let token_cache = &self.tokens.token_cache;
+        let open_token = || session.token(token_cache).filter(|it| it.why_invalid().is_none());
+        let Some(grant) = open_token().map(|it| it.grant()) else { return Ok(()) };
+        // The path needs no token, so this write has not yet counted against the principal.
+        let admitted = self.limits.admit(&grant, false, false).await;
+        let _permit = admitted.map_err(Status::resource_exhausted)?;
+        let turn = token_cache.turn().await;
+        let Some(mut token) = open_token().map(|it| it.record()) else { return Ok(()) };
+        token.ended_sessions.insert(session.until, wall_clock());
+        let command = Command::EndSession(Box::new(token));
+        // The turn is held even if the browser disconnects.
+        let stored = tokio::spawn(async move { (engine.command(command, 0).await, turn).0 });
+        stored.await.map_err(|_| crate::engine_handle::stopping())?.map(drop)
+    }
+
+    /// `None` on a master without credentials.
+    pub(crate) fn handovers(&self) -> Option<Handovers> {
+        Some(Handovers::new(self.peer?, self.tokens.token_cache.clone()))
+    }
+
     async fn admit(
         &self,
         request: &Parts,
@@ -132,7 +163,8 @@ impl AuthLayer {
         let rule = any_rule_for(path, &self.extensions)
             .ok_or_else(|| Status::unimplemented(layers::NO_SUCH_PATH))?;
         if rule == Rule::Anyone {
-            return Ok(Default::default());
+            let session = session_cookie::read(&peer, headers, wall_clock());
+            return Ok((Caller { session, ..Caller::default() }, None));
         }
         let mut launch = None;
         let key = if let Some(text) = task_token {
@@ -263,7 +295,7 @@ async fn auth(State(auth): State<Arc<AuthLayer>>, request: Request, next: Next) 
     let mut token_ended: TokenEnded = Box::pin(caller.token_ended());
     tokio::select! {
         response = next.run(request).instrument(span) => {
-            response.map(|body| end_with_token(body, token_ended, permit))
+            response.map(|body| end_with_token(body, layers::is_grpc(&headers), token_ended, permit))
         }
         status = &mut token_ended => refuse(&headers, status),
     }
@@ -284,7 +316,12 @@ fn refuse(headers: &HeaderMap, status: Status) -> Response {
 
 /// Ends a response with the status from `token_ended` as soon as that is ready. `permit` is held
 /// until the response is dropped.
-fn end_with_token(body: Body, token_ended: TokenEnded, permit: OwnedSemaphorePermit) -> Body {
+fn end_with_token(
+    body: Body,
+    is_grpc: bool,
+    token_ended: TokenEnded,
+    permit: OwnedSemaphorePermit,
+) -> Body {
     let mut token_ended = Some(token_ended);
     intercept(body, move |mut body, cx| {
         let _held_by_the_body = &permit;
@@ -293,6 +330,10 @@ fn end_with_token(body: Body, token_ended: TokenEnded, permit: OwnedSemaphorePer
         };
         token_ended = None;
         *body = Body::empty();
+        if !is_grpc {
+            // A browser ignores trailers, and would take a download that is cut short for whole.
+            return Poll::Ready(Some(Err(axum::Error::new(status))));
+        }
         let mut trailers = HeaderMap::new();
         let written = status.add_header(&mut trailers).map_err(axum::Error::new);
         Poll::Ready(Some(written.map(|()| Frame::trailers(trailers))))

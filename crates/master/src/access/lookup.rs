@@ -61,7 +61,7 @@ impl Lookup {
         let logged = group.last_logged(name.as_bytes()).map_err(|_| cannot_verify())?;
         let logged = logged.and_then(|value| token_in(name.as_bytes(), &value));
         logged
-            .filter(|it| it.hash == token.hash())
+            .filter(|it| it.hash == token.hash() && !self.token_cache.is_withdrawn(it))
             .map(TokenHandle::fixed)
             .or(applied)
             .ok_or_else(cannot_verify)

@@ -36,6 +36,8 @@ pub struct Caller {
     pub(crate) is_internal: bool,
     /// On a master without credentials, the caller has shown a live task's discovery token.
     is_task: bool,
+    /// On a path that needs no token, the session whose cookie came with the request.
+    session: Option<session_cookie::Session>,
 }
 
 #[derive(Clone)]
@@ -46,7 +48,7 @@ struct PresentedToken {
 
 impl Caller {
     pub(crate) fn internal(grant: Option<Arc<Grant>>) -> Self {
-        Self { grant, token: None, is_internal: true, is_task: false }
+        Self { grant, is_internal: true, ..Self::default() }
     }
 
     /// Fails if the request has not passed the auth layer.

@@ -5,6 +5,7 @@
 //!
 //! A cookie belongs to one hostname. [`Handovers`] carry a session to another master's.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use allot_model::Time;
@@ -77,19 +78,39 @@ pub(super) fn issue(peer: &Hash, token_id: &str, now: Time) -> String {
     cookie(&sign(peer, SESSION, token_id, now + LIFETIME), LIFETIME)
 }
 
-/// The token that the request's session cookie names, if the cookie is genuine and not expired.
+/// One sign-in. It is the same on every master that it is handed over to.
+#[derive(Clone)]
+pub(super) struct Session {
+    token_id: String,
+    pub until: Time,
+}
+
+impl Session {
+    /// Its token, unless that is unknown or the session was signed out.
+    pub fn token(&self, token_cache: &TokenCache) -> Option<TokenHandle> {
+        token_cache.with_id(&self.token_id).filter(|it| !it.has_ended_session(self.until))
+    }
+}
+
+/// The token of the request's session cookie, if the session has not ended.
 pub(super) fn verify(
     peer: &Hash,
     token_cache: &TokenCache,
     headers: &HeaderMap,
     now: Time,
 ) -> Option<TokenHandle> {
+    read(peer, headers, now)?.token(token_cache)
+}
+
+/// The session that the request's cookie names, if the cookie is genuine and not expired.
+pub(super) fn read(peer: &Hash, headers: &HeaderMap, now: Time) -> Option<Session> {
     // Other programs on this host may have set cookies that are not ASCII.
     let cookies = headers.get_all(header::COOKIE).iter();
     let cookies = cookies.flat_map(|it| it.as_bytes().split(|&byte| byte == b';'));
     let mut cookies = cookies.filter_map(|it| str::from_utf8(it).ok());
     let value = cookies.find_map(|it| it.trim().strip_prefix(NAME)?.strip_prefix('='))?;
-    token_cache.with_id(open(peer, SESSION, value, now)?.0)
+    let (token_id, until) = open(peer, SESSION, value, now)?;
+    Some(Session { token_id: token_id.into(), until })
 }
 
 /// Carries a browser's session to another master, whose hostname does not get the cookie.
@@ -99,11 +120,12 @@ pub(super) fn verify(
 /// alone. Together they buy a cookie that ends when the first one does.
 pub struct Handovers {
     peer: Hash,
+    token_cache: Arc<TokenCache>,
 }
 
 impl Handovers {
-    pub(crate) fn new(peer: Hash) -> Self {
-        Self { peer }
+    pub(super) fn new(peer: Hash, token_cache: Arc<TokenCache>) -> Self {
+        Self { peer, token_cache }
     }
 
     /// The `Set-Cookie` value of the receipt for the session that `set_cookie` begins.
@@ -119,7 +141,8 @@ impl Handovers {
         Some(sign(&self.peer, TICKET, token.id.as_str(), wall_clock() + TICKET_LIFETIME))
     }
 
-    /// The `Set-Cookie` value of a session cookie, if both are valid and name the same token.
+    /// The `Set-Cookie` value of a session cookie, if both are valid and name the same token, and
+    /// the session was not signed out.
     pub fn redeem(&self, ticket: &str, receipt: &str) -> Option<String> {
         self.redeem_at(ticket, receipt, wall_clock())
     }
@@ -127,32 +150,58 @@ impl Handovers {
     fn redeem_at(&self, ticket: &str, receipt: &str, now: Time) -> Option<String> {
         let (token_id, until) = open(&self.peer, RECEIPT, receipt, now)?;
         open(&self.peer, TICKET, ticket, now).filter(|it| it.0 == token_id)?;
+        Session { token_id: token_id.into(), until }.token(&self.token_cache)?;
         Some(cookie(&sign(&self.peer, SESSION, token_id, until), until.since(now)))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use allot_model::{Grant, TokenKind, TokenRecord};
 
     use super::*;
 
-    #[test]
-    fn a_cookie_is_valid_for_its_lifetime_on_its_own_cluster_and_cannot_be_altered() {
-        let (token_cache, now) = (TokenCache::default(), Time::from_micros(1));
+    fn two_tokens() -> Arc<TokenCache> {
+        let token_cache = TokenCache::default();
         for id in ["aa", "bb"] {
             token_cache.put(TokenRecord {
                 id: id.parse().unwrap(),
                 hash: [0; 32],
                 grant: Arc::new(Grant::new(id.parse().unwrap(), TokenKind::ReadOnly)),
-                created_at: now,
+                created_at: Time::from_micros(1),
                 expires_at: None,
                 revoked: false,
                 agent: None,
+                ended_sessions: Default::default(),
             });
         }
+        token_cache.into()
+    }
+
+    #[test]
+    fn signing_out_ends_the_cookie_and_the_handover_of_that_session_only() {
+        let (peer, token_cache, now) = ([1; 32], two_tokens(), Time::from_micros(1));
+        let (ended, other) = (now + LIFETIME, now + LIFETIME / 2);
+        let mut token = token_cache.record("aa").unwrap();
+        token.ended_sessions.insert(ended, now);
+        token_cache.put(token);
+        let handovers = Handovers::new(peer, token_cache.clone());
+        for (id, until, is_open) in [("aa", ended, false), ("aa", other, true), ("bb", ended, true)]
+        {
+            let signed = |purpose| sign(&peer, purpose, id, until);
+            let cookie = format!("{NAME}={}", signed(SESSION)).try_into().unwrap();
+            let headers = HeaderMap::from_iter([(header::COOKIE, cookie)]);
+            assert_eq!(verify(&peer, &token_cache, &headers, now).is_some(), is_open);
+            assert_eq!(
+                handovers.redeem_at(&signed(TICKET), &signed(RECEIPT), now).is_some(),
+                is_open
+            );
+        }
+    }
+
+    #[test]
+    fn a_cookie_is_valid_for_its_lifetime_on_its_own_cluster_and_cannot_be_altered() {
+        let (token_cache, now) = (two_tokens(), Time::from_micros(1));
         let issued = issue(&[1; 32], "aa", now);
         let value = issued.split(';').next().unwrap();
         let principal = |peer, value: &str, at| {
@@ -176,8 +225,9 @@ mod tests {
         let session = sign(&peer, SESSION, "aa", start + LIFETIME);
         let receipt = sign(&peer, RECEIPT, "aa", start + LIFETIME);
         let ticket = |id, at: Time| sign(&peer, TICKET, id, at + TICKET_LIFETIME);
-        let redeem =
-            |ticket: &str, receipt: &str, at| Handovers::new(peer).redeem_at(ticket, receipt, at);
+        let redeem = |ticket: &str, receipt: &str, at| {
+            Handovers::new(peer, two_tokens()).redeem_at(ticket, receipt, at)
+        };
         let fresh = ticket("aa", later);
         assert_eq!(redeem(&fresh, &receipt, later), Some(cookie(&session, LIFETIME / 2)));
         assert_eq!(redeem(&ticket("aa", start), &receipt, later), None);

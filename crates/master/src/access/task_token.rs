@@ -83,6 +83,7 @@ impl TaskTokens {
             expires_at: Some(now + CHECKED_FOR),
             revoked: false,
             agent: None,
+            ended_sessions: Default::default(),
         });
         Ok((token, launch))
     }

@@ -10,7 +10,7 @@ use allot_model::{Grant, Time, TokenId, TokenKind, TokenRecord};
 use allot_proto::{Hash, Token};
 use allot_store::{Batch, Entry, Sink};
 use parking_lot::RwLock;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use crate::credential_files::CredentialFiles;
 use crate::storage::{self, TOKEN_PREFIX};
@@ -30,6 +30,7 @@ pub(crate) struct TokenCache {
     bootstrap_admins: Vec<TokenRecord>,
     /// Signs agents' credentials. All masters of a cluster have the same.
     signer: Option<Hash>,
+    turn: Arc<Mutex<()>>,
 }
 
 /// The record for an agent's credential, with `agent` not yet filled in. Each agent gets its own
@@ -45,6 +46,7 @@ pub(crate) fn agent_credential_record(credential: &Token) -> TokenRecord {
         expires_at: None,
         revoked: false,
         agent: None,
+        ended_sessions: Default::default(),
     }
 }
 
@@ -85,6 +87,10 @@ impl TokenHandle {
         self.token.borrow().grant.clone()
     }
 
+    pub fn has_ended_session(&self, until: Time) -> bool {
+        self.token.borrow().ended_sessions.contains(until)
+    }
+
     pub fn why_invalid(&self) -> Option<String> {
         let token = self.token.borrow();
         let how = if token.revoked {
@@ -120,13 +126,29 @@ impl TokenCache {
             expires_at: None,
             revoked: false,
             agent: None,
+            ended_sessions: Default::default(),
         };
         let bootstrap_admins = credentials.iter().flat_map(|it| &it.admins).map(admin).collect();
         Self {
             tokens: RwLock::default(),
             bootstrap_admins,
             signer: credentials.map(|it| it.peer.hash()),
+            turn: Arc::default(),
         }
+    }
+
+    /// Hold this from reading a record until its change is stored, so that no change undoes another.
+    pub(crate) async fn turn(&self) -> OwnedMutexGuard<()> {
+        self.turn.clone().lock_owned().await
+    }
+
+    /// Signing out stores an admin token from the credentials directory. That record must not keep
+    /// the token valid once the directory no longer has it.
+    pub(super) fn is_withdrawn(&self, token: &TokenRecord) -> bool {
+        let is_from_directory =
+            token.created_at == Time::default() && token.grant.kind == TokenKind::Admin;
+        let has_no_end = !token.revoked && token.expires_at.is_none();
+        is_from_directory && has_no_end && !self.is_bootstrap_admin(&token.id)
     }
 
     /// Compares hashes, so that the time taken reveals nothing about the secret.
@@ -171,6 +193,7 @@ impl TokenCache {
     /// Rebuilds the cache from all of the cluster's records.
     pub(crate) fn reset(&self, entries: &[Entry]) {
         let stored = entries.iter().filter_map(|(key, value)| token_in(key, value));
+        let stored = stored.filter(|it| !self.is_withdrawn(it));
         let all = self.bootstrap_admins.iter().cloned().chain(stored);
         let all: BTreeMap<_, _> = all.map(|it| (it.id.clone(), it)).collect();
         self.tokens.write().retain(|id, _| all.contains_key(id));
@@ -180,7 +203,7 @@ impl TokenCache {
     /// Applies one durable write. Writes to records other than tokens are ignored.
     pub(crate) fn observe(&self, key: &[u8], value: Option<&[u8]>) {
         let Some(id) = key.strip_prefix(TOKEN_PREFIX.as_bytes()) else { return };
-        match value.and_then(|value| token_in(key, value)) {
+        match value.and_then(|value| token_in(key, value)).filter(|it| !self.is_withdrawn(it)) {
             Some(token) => self.put(token),
             None => {
                 let mut tokens = self.tokens.write();
@@ -221,5 +244,31 @@ impl<S: Sink> Sink for CachingSink<S> {
         self.1.commit(batch)?;
         tokens.iter().for_each(|(key, value)| self.0.observe(key, value.as_deref()));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_proto::store;
+    use prost::Message;
+
+    use super::*;
+
+    #[test]
+    fn signing_out_does_not_keep_an_admin_token_that_has_left_the_credentials_directory() {
+        let mut admin = TokenRecord {
+            grant: Arc::new(Grant::new("admin".parse().unwrap(), TokenKind::Admin)),
+            created_at: Time::default(),
+            ..agent_credential_record(&Token::generate())
+        };
+        let with = TokenCache { bootstrap_admins: vec![admin.clone()], ..TokenCache::default() };
+        admin.ended_sessions.insert(Time::from_micros(2), Time::from_micros(1));
+        let key = format!("{TOKEN_PREFIX}{}", admin.id);
+        let record = Some(store::record::Record::Token(admin.clone().into()));
+        let value = store::Record { record }.encode_to_vec();
+        for (cache, expected) in [(with, Some(admin.clone())), (TokenCache::default(), None)] {
+            cache.observe(key.as_bytes(), Some(&value));
+            assert_eq!(cache.record(admin.id.as_str()), expected);
+        }
     }
 }

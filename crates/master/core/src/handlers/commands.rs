@@ -77,6 +77,10 @@ fn run_command(state: &mut State, command: Command) -> Result<Done, Refusal> {
             state.store_token(token);
             Ok(Done::Recorded)
         }
+        Command::EndSession(token) => {
+            state.store_ended_sessions(token);
+            Ok(Done::Recorded)
+        }
         Command::JoinAgent { credential, cluster } => {
             join_agent(state, *credential, cluster).map(|()| Done::Recorded)
         }
@@ -158,7 +162,7 @@ fn describe_command(command: &Command) -> Option<(&'static str, String)> {
         // Every tenant can read events, and a volume's name is its owner's affair.
         Command::Volume(_) => return None,
         Command::Log { what, description } => (what, description.clone()),
-        Command::As(..) | Command::JoinAgent { .. } => return None,
+        Command::As(..) | Command::JoinAgent { .. } | Command::EndSession(_) => return None,
     })
 }
 

@@ -90,6 +90,11 @@ impl State {
         self.gate.put(Record::Token(token));
     }
 
+    /// Unlike a new token, this lets nobody back in.
+    pub fn store_ended_sessions(&mut self, token: Box<TokenRecord>) {
+        self.gate.put(Record::Token(token));
+    }
+
     pub fn delete_token(&mut self, id: TokenId) {
         self.principals.forget_token(&id);
         self.gate.delete(RecordKey::Token(id));

@@ -264,6 +264,7 @@ fn bobs_token(id: &str, roles: &[&str], users: &[&str]) -> TokenRecord {
         expires_at: None,
         revoked: false,
         agent: None,
+        ended_sessions: Default::default(),
     }
 }
 

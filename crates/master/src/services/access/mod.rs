@@ -11,7 +11,6 @@ use allot_core::{Command, Done};
 use allot_model::{Grant, Time, TokenKind, TokenRecord};
 use allot_proto::Token;
 use allot_proto::v1::{self, access_server::Access};
-use tokio::sync::Mutex;
 use tonic::{Request, Response, Status};
 use tracing::info;
 
@@ -26,8 +25,6 @@ const LONGEST_LIFE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 pub(crate) struct AccessService {
     engine: EngineHandle,
     token_cache: Arc<TokenCache>,
-    /// Serialises changes, so that each is checked against the result of the one before.
-    turn: Arc<Mutex<()>>,
 }
 
 fn end_after(now: Time, millis: u64) -> Time {
@@ -76,7 +73,7 @@ fn check_an_admin_remains(
 
 impl AccessService {
     pub(crate) fn new(engine: EngineHandle, token_cache: Arc<TokenCache>) -> Self {
-        Self { engine, token_cache, turn: Arc::default() }
+        Self { engine, token_cache }
     }
 
     /// Runs `decide` and stores its command, holding the lock even if the caller disconnects.
@@ -85,7 +82,7 @@ impl AccessService {
         caller: Caller,
         decide: impl FnOnce() -> Result<Command, Status>,
     ) -> Result<Done, Status> {
-        let turn = self.turn.clone().lock_owned().await;
+        let turn = self.token_cache.turn().await;
         // The previous change may have revoked this caller's token.
         caller.check_token()?;
         let engine = self.engine.clone();
@@ -119,6 +116,7 @@ impl Access for AccessService {
             expires_at: request.expires_in_millis.map(|millis| end_after(now, millis)),
             revoked: false,
             agent: None,
+            ended_sessions: Default::default(),
         };
         self.store(caller, || {
             let all = self.token_cache.all();

@@ -79,6 +79,7 @@ impl State {
             expires_at: None,
             revoked: false,
             agent: Some(agent),
+            ended_sessions: Default::default(),
         });
         Ok(())
     }
