@@ -162,7 +162,7 @@ async fn prefers_job(
     job: &api::JobView,
     framework_id: &str,
 ) -> anyhow::Result<bool> {
-    if !operator.identity().await?.is_some_and(|it| it.principal.as_str() == job.owner) {
+    if operator.identity().await?.is_none_or(|it| it.principal.as_str() != job.owner) {
         return Ok(false);
     }
     let frameworks = operator.frameworks().await?;

@@ -156,9 +156,8 @@ fn has_validator(response: &Response) -> bool {
     let Version { etag, last_modified, .. } = version_of(response);
     let forbids = |value: &str| value.to_ascii_lowercase().contains("no-store");
     let is_new = !last_modified.is_empty() && last_modified == header(response, "date");
-    !(etag.is_empty() && last_modified.is_empty())
-        && !is_new
-        && !response.headers("cache-control").any(forbids)
+    let has_any = !etag.is_empty() || !last_modified.is_empty();
+    has_any && !is_new && !response.headers("cache-control").any(forbids)
 }
 
 /// `None` if the server still has the version that is kept.
