@@ -110,8 +110,8 @@ impl Content {
 
 fn too_large(listing: &Listing, size: u64) -> io::Error {
     let mut why = format!(
-        "it has {}, and the limit is {}; put large data on shared storage or a web server",
-        format_size_rounded(size),
+        "it has {} too much, and the limit is {}; put large data on shared storage or a web server",
+        format_size_rounded(size.saturating_sub(limits::CONTENT_BYTES)),
         format_size(limits::CONTENT_BYTES)
     );
     if let Some((name, bytes)) = listing.largest_part() {
