@@ -15,7 +15,7 @@ use allot_sdk::{
 use serde_json::{Map, Value};
 use toml_writer::{ToTomlKey, ToTomlValue, TomlStringBuilder};
 
-use crate::spec::{Hook, Spec, Step};
+use crate::spec::{Hook, Spec, Step, describe_volume};
 
 /// Stands for a value that only those who may change the job see.
 const HIDDEN: &str = "(hidden)";
@@ -166,10 +166,7 @@ impl Section {
         self.list("after", after);
         self.set_some("backoff", millis(*backoff_millis));
         self.set_some("max_backoff", millis(*max_backoff_millis));
-        let describe = |it: &api::InstanceVolume| {
-            format!("{}:{}:{}", it.name, it.path, format_size(it.size_bytes))
-        };
-        self.list("instance_volumes", instance_volumes.iter().map(describe));
+        self.list("instance_volumes", instance_volumes.iter().map(describe_volume));
         let batch = match kind {
             Some(WireKind::Service(service)) => {
                 self.service(*service);

@@ -38,7 +38,7 @@ pub use figures::{JobFigures, RunFigures};
 pub use handle::Jobs;
 pub use owners::Cluster;
 pub use placements::PlacementLookup;
-pub use scheduler::{archive_entries, describe_end, parts};
+pub use scheduler::{archive_entries, describe_end, index_ranges, parts};
 pub use service::Submitter;
 pub use spec::{STEPS, Trigger, check, default_hook_task, templates_of};
 

@@ -8,6 +8,7 @@ use axum::Router;
 use tonic::{Request, Response, Status};
 
 use crate::handle::Caller;
+use crate::scheduler::with_warning;
 use crate::{API_PATH, Jobs, discovery};
 
 const REQUEST_BYTES: usize = 1 << 20;
@@ -28,11 +29,6 @@ fn submitter<T>(request: Request<T>) -> Result<(Caller, T), Status> {
 
 fn answer<T>(outcome: Result<T, Error>) -> Answer<T> {
     outcome.map(Response::new).map_err(Error::into_status)
-}
-
-fn with_warning(plan: api::JobPlan, warning: String) -> api::JobPlan {
-    let warnings = [plan.warning.as_str(), &warning].into_iter().filter(|it| !it.is_empty());
-    api::JobPlan { warning: Vec::from_iter(warnings).join("; "), ..plan }
 }
 
 impl Jobs {

@@ -14,6 +14,7 @@ use allot_sdk::{Indices, Invalid, RoleName, api, limits};
 use prost::Message;
 
 pub use self::hook::{Hook, Trigger, default_hook_task};
+pub use self::instance_volumes::describe_volume;
 pub use self::step::{STEPS, Step};
 pub use self::tasks::{tasks_of, templates_of};
 use crate::directory::JobId;

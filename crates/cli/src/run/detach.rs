@@ -48,7 +48,7 @@ pub async fn submit(target: &Target, args: &Args, run: RunSpec) -> anyhow::Resul
         name: name.clone(),
         role: args.role.as_ref().map(ToString::to_string).unwrap_or_default(),
         count: run.count,
-        indices: job::index_ranges(run.indices.as_ref()),
+        indices: run.indices.as_ref().map(allot_jobs::index_ranges).unwrap_or_default(),
         priority: run.priority,
         task: Some(run.task.template.into()),
         constraints: run.constraints.into_iter().map(Into::into).collect(),

@@ -14,7 +14,7 @@ use allot_sdk::{Principal, Time};
 use super::admission::{BYTES, JOBS};
 use super::job::{Job, State};
 use super::run::Run;
-use super::run_views::{describe_end, parts_mut, progress, ranges};
+use super::run_views::{describe_end, index_ranges, parts_mut, progress};
 use super::{Scheduler, framework_of, stored};
 use crate::spec::Kind;
 
@@ -116,7 +116,7 @@ impl Log<'_> {
     fn end_of(&mut self, run: &Run) {
         let mut view = run.view();
         for (view, step) in parts_mut(&mut view).into_iter().zip(&run.steps) {
-            view.failed = ranges(&step.batch.within_count(&step.batch.failed));
+            view.failed = index_ranges(&step.batch.within_count(&step.batch.failed));
             view.failed.truncate(FAILED_RANGES / run.steps.len());
         }
         let what = match view.state() {

@@ -304,6 +304,11 @@ impl Job {
         })
     }
 
+    /// Whether some name in `after` does not stand for a job yet.
+    pub fn has_unbound_name(&self) -> bool {
+        self.awaited().any(|(_, job)| job.is_none())
+    }
+
     pub fn entry(&self, now: Time) -> Entry {
         Entry {
             is_cron: matches!(self.spec().kind, Kind::Cron(_)),

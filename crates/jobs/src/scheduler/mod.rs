@@ -42,8 +42,8 @@ use self::clock::WallClock;
 pub use self::job::Placement;
 use self::job::{Job, TaskName};
 pub use self::questions::RoomQuestion;
-pub use self::requests::check_owner;
-pub use self::run_views::{describe_end, parts};
+pub use self::requests::{check_owner, with_warning};
+pub use self::run_views::{describe_end, index_ranges, parts};
 use crate::directory::{Directory, JobId, Readiness};
 use crate::spec::Trigger;
 
@@ -288,9 +288,7 @@ impl Scheduler {
 
     fn evaluate(&mut self, now: Time, name: &str) -> Effects {
         // Release 0.1 did not store what the names in `after` stand for.
-        let is_unbound =
-            |job: &Job| !job.state.has_started && job.awaited().any(|it| it.1.is_none());
-        if self.jobs.get(name).is_some_and(is_unbound)
+        if self.jobs.get(name).is_some_and(|it| !it.state.has_started && it.has_unbound_name())
             && let Some(mut job) = self.jobs.remove(name)
         {
             self.bind_after(&mut job);
@@ -346,9 +344,8 @@ impl Scheduler {
             waiters.retain(|it| self.jobs.get(it).is_some_and(|it| !it.state.has_started));
             let is_own = other.owner == self.owner && self.jobs.contains_key(&other.name);
             if !waiters.is_empty() && !is_own {
-                let is_unbound = |it: &Job| it.awaited().any(|it| it.1.is_none());
                 let can_be_bound = self.directory.holder(&other.name).is_some()
-                    && waiters.iter().filter_map(|it| self.jobs.get(it)).any(is_unbound);
+                    && waiters.iter().filter_map(|it| self.jobs.get(it)).any(Job::has_unbound_name);
                 if can_be_bound || self.directory.readiness(other) == Some(Readiness::Ready) {
                     self.dirty.append(waiters);
                 } else {

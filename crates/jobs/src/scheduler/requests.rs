@@ -15,6 +15,11 @@ use super::{Effects, Owner, Scheduler, refuse};
 use crate::directory::JobId;
 use crate::spec::{Kind, Spec, tasks_of};
 
+pub fn with_warning(plan: api::JobPlan, warning: String) -> api::JobPlan {
+    let warnings = [plan.warning.as_str(), &warning].into_iter().filter(|it| !it.is_empty());
+    api::JobPlan { warning: Vec::from_iter(warnings).join("; "), ..plan }
+}
+
 /// Refuses unless the grant may change the owner's job of this name.
 pub fn check_owner(grant: Option<&Grant>, name: &str, owner: &Owner) -> Result<(), Refusal> {
     match grant.filter(|it| !it.may_manage(owner.as_ref())) {
@@ -171,12 +176,7 @@ impl Scheduler {
         if let (true, Kind::Cron(cron)) = (request.again, job.spec().kind.clone()) {
             job.run_now(self.clock.at(now), cron.overlap)?;
         }
-        let bound = self.bind_after(&mut job);
-        plan.warning = [plan.warning, bound]
-            .into_iter()
-            .filter(|it| !it.is_empty())
-            .collect::<Vec<_>>()
-            .join("; ");
+        plan = with_warning(plan, self.bind_after(&mut job));
         self.check_size(&job)?;
         job.count_changes(old, &mut plan);
         if request.again && matches!(job.spec().kind, Kind::Cron(_)) {

@@ -11,7 +11,8 @@ use super::run::{Run, StepRun, Totals, UNKNOWN_REVISION};
 /// The most steps that one line of progress names.
 const STEPS_NAMED: usize = 3;
 
-pub(super) fn ranges(indices: &Indices) -> Vec<api::IndexRange> {
+/// The indices as the API has them, in ranges that include both ends.
+pub fn index_ranges(indices: &Indices) -> Vec<api::IndexRange> {
     indices.ranges().map(|it| api::IndexRange { first: it.start, last: it.end - 1 }).collect()
 }
 
@@ -119,8 +120,10 @@ impl Job {
         }
         all.remove(&UNKNOWN_REVISION);
         all.retain(|_, indices| step.totals.is_some() || indices.count() != 0);
-        let view =
-            |(revision, indices)| api::RevisionIndices { revision, indices: ranges(&indices) };
+        let view = |(revision, indices)| api::RevisionIndices {
+            revision,
+            indices: index_ranges(&indices),
+        };
         all.into_iter().map(view).collect()
     }
 
@@ -161,20 +164,20 @@ impl Job {
     fn add_indices(&self, view: &mut api::JobRun, run: &Run, step: &StepRun) {
         let batch = &step.batch;
         if step.is_stale {
-            view.pending = ranges(&Indices::of(0..batch.count));
+            view.pending = index_ranges(&Indices::of(0..batch.count));
             return;
         }
         view.revisions = self.indices_by_revision(run, step);
         if step.totals.is_none() {
             let running: Indices = self.started_tasks(run, step).map(|it| it.index).collect();
             view.pending =
-                ranges(&Indices::of(0..batch.count).without(&batch.ended).without(&running));
-            view.succeeded = ranges(&batch.succeeded_among(&batch.ended));
-            view.failed = ranges(&batch.within_count(&batch.failed));
-            view.running = ranges(&running);
+                index_ranges(&Indices::of(0..batch.count).without(&batch.ended).without(&running));
+            view.succeeded = index_ranges(&batch.succeeded_among(&batch.ended));
+            view.failed = index_ranges(&batch.within_count(&batch.failed));
+            view.running = index_ranges(&running);
         } else if run.ended_at.is_none() {
             // A step that had succeeded before its run was resumed.
-            view.succeeded = ranges(&Indices::of(0..batch.count));
+            view.succeeded = index_ranges(&Indices::of(0..batch.count));
         }
     }
 }

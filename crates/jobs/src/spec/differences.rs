@@ -10,7 +10,7 @@ use allot_sdk::api::job_plan::Difference;
 use allot_sdk::batch::Policy;
 use allot_sdk::{Constraint, Setting, api};
 
-use super::{Cron, Hook, Kind, Service, Spec, Step};
+use super::{Cron, Hook, Kind, Service, Spec, Step, describe_volume};
 
 impl Spec {
     /// Everything but the count that differs from `old`, which is of the same kind. The values of
@@ -65,10 +65,7 @@ impl Spec {
             on_failure: _,
             on_success: _,
         } = message;
-        let describe = |it: &api::InstanceVolume| {
-            format!("{}:{}:{}", it.name, it.path, allot_sdk::format_size(it.size_bytes))
-        };
-        let instance_volumes: Vec<_> = instance_volumes.iter().map(describe).collect();
+        let instance_volumes: Vec<_> = instance_volumes.iter().map(describe_volume).collect();
         let names: Vec<_> = message.steps.iter().map(|it| &it.name).collect();
         let mut rest = vec![
             ("steps", format!("{names:?}")),

@@ -60,3 +60,8 @@ impl Spec {
         Ok(())
     }
 }
+
+/// `NAME:PATH:SIZE`, as a job file has it.
+pub fn describe_volume(volume: &api::InstanceVolume) -> String {
+    format!("{}:{}:{}", volume.name, volume.path, allot_sdk::format_size(volume.size_bytes))
+}

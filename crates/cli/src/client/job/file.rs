@@ -13,7 +13,7 @@ use allot_sdk::api::job_spec::Kind as WireKind;
 use serde::Deserialize;
 
 use super::keys::{self, ALL_KINDS, Key};
-use super::{index_ranges, sections};
+use super::sections;
 use crate::options::{Given, InstanceVolume, TaskOptions, TimeSpan};
 use crate::toml_file::{Document, Scalar, TomlFile, keys_of};
 
@@ -215,7 +215,7 @@ fn spec<'a>(document: &'a Document<'a>, directory: &Path) -> anyhow::Result<api:
         name,
         role: role.unwrap_or_default(),
         count: count.or(indices.as_ref().map(Indices::end)).unwrap_or(1),
-        indices: index_ranges(indices.as_ref()),
+        indices: indices.as_ref().map(allot_jobs::index_ranges).unwrap_or_default(),
         priority: own.priority,
         task: own.task,
         constraints: own.constraints,

@@ -223,17 +223,12 @@ fn requested_run(job: &api::JobView) -> Goal {
     Goal::Run(job.runs.first().map_or(0, |it| it.number) + u64::from(job.run_is_queued))
 }
 
-pub fn index_ranges(indices: Option<&Indices>) -> Vec<api::IndexRange> {
-    let ranges = indices.into_iter().flat_map(Indices::ranges);
-    ranges.map(|it| api::IndexRange { first: it.start, last: it.end - 1 }).collect()
-}
-
 impl Submission {
     fn read(&self) -> anyhow::Result<(JobFile, api::RunJobRequest)> {
         let file = JobFile::read(&self.file)?;
         let mut spec = file.spec.clone();
-        if self.indices.is_some() {
-            spec.indices = index_ranges(self.indices.as_ref());
+        if let Some(indices) = &self.indices {
+            spec.indices = allot_jobs::index_ranges(indices);
             allot_jobs::check(&spec)?;
         }
         let request = api::RunJobRequest {
